@@ -1,0 +1,3 @@
+//! Makes PyTorch models smaller and faster.
+mod error;
+mod libtorch;

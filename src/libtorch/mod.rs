@@ -1,0 +1,35 @@
+//! All `unsafe` code and all C++: what tchpress needs of libtorch beyond `tch`.
+#![allow(unsafe_code)]
+
+mod convert;
+mod ffi;
+mod literal;
+mod module;
+mod operator;
+mod script;
+mod types;
+mod value;
+
+pub(crate) use literal::Literal;
+pub(crate) use module::{Attribute, Module, ModuleSource, Signature};
+pub(crate) use operator::{Argument, Operator};
+pub(crate) use script::{ScriptBlock, Statement, Variable};
+pub(crate) use types::Type;
+pub(crate) use value::{Tag, Value};
+
+use crate::error::{Error, Result};
+use tch::Device;
+
+/// Makes sure that `device` can be used, loading libtorch's CUDA half if it is asked for.
+pub(crate) fn require_device(device: Device) -> Result<()> {
+    let Device::Cuda(index) = device else { return Ok(()) };
+    // SAFETY: takes no arguments and only calls dlopen.
+    let loaded = unsafe { ffi::tp_load_cuda() };
+    let count = if loaded { tch::Cuda::device_count() } else { 0 };
+    if (index as i64) < count {
+        return Ok(());
+    }
+    Err(Error::Torch(format!(
+        "device cuda:{index} is not available: libtorch sees {count} CUDA devices; use the CPU"
+    )))
+}

@@ -1,0 +1,118 @@
+//! TorchScript modules: loading, running, listing and saving.
+
+use super::{Argument, ScriptBlock, Type, Value, ffi};
+use crate::error::Result;
+use serde::{Deserialize, Serialize};
+use std::path::Path;
+use tch::Device;
+
+/// The extra file in which an export carries its graph.
+const GRAPH_FILE: &str = "tchpress/graph.json";
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Signature {
+    pub name: String,
+    pub arguments: Vec<Argument>,
+    pub result: Type,
+}
+
+#[derive(Clone)]
+pub(crate) struct Module {
+    object: Value,
+    pub class_name: String,
+    pub signatures: Vec<Signature>,
+    /// Empty unless tchpress wrote the module.
+    pub embedded_graph: String,
+}
+
+impl Module {
+    pub fn load(path: &Path, device: Device) -> Result<Self> {
+        Self::open(path.as_os_str().as_encoded_bytes(), true, device)
+    }
+
+    pub fn from_archive(archive: &[u8], device: Device) -> Result<Self> {
+        Self::open(archive, false, device)
+    }
+
+    fn open(source: &[u8], is_path: bool, device: Device) -> Result<Self> {
+        let request =
+            [Value::bytes(source), is_path.into(), Value::device(device)?, GRAPH_FILE.into()];
+        let [object, embedded_graph] = Value::tuple(request).send(ffi::tp_load)?.fields()?;
+        let [class_name, methods] = object.send(ffi::tp_signatures)?.fields()?;
+        let signatures = methods.map(|method| {
+            let [name, arguments, result] = method.fields()?;
+            Ok(Signature {
+                name: name.string()?,
+                arguments: arguments.map(Argument::from_value)?,
+                result: Type::from_value(&result)?,
+            })
+        })?;
+        let (class_name, embedded_graph) = (class_name.string()?, embedded_graph.string()?);
+        Ok(Self { object, class_name, signatures, embedded_graph })
+    }
+
+    pub fn attribute(&self, name: &str) -> Result<Value> {
+        Value::tuple([self.object.clone(), name.into()]).send(ffi::tp_attribute)
+    }
+
+    pub fn call(&self, method: &str, arguments: Vec<Value>) -> Result<Value> {
+        let request = [self.object.clone(), method.into(), Value::tuple(arguments)];
+        Value::tuple(request).send(ffi::tp_call_method)
+    }
+
+    /// The method's body, with calls inlined and attributes turned into constants.
+    pub fn read(&self, method: &str) -> Result<ScriptBlock> {
+        let request = Value::tuple([self.object.clone(), method.into()]);
+        ScriptBlock::from_value(&request.send(ffi::tp_read_method)?)
+    }
+}
+
+pub(crate) struct Attribute {
+    pub name: String,
+    pub value: Value,
+    /// Buffers follow `.to(device)`; other attributes stay where they are.
+    pub is_buffer: bool,
+}
+
+/// A module to write. In its blocks, variable 0 is the module itself.
+pub(crate) struct ModuleSource {
+    pub class_name: String,
+    pub attributes: Vec<Attribute>,
+    pub methods: Vec<(Signature, ScriptBlock)>,
+    pub embedded_graph: String,
+}
+
+impl ModuleSource {
+    pub fn to_archive(&self) -> Result<Vec<u8>> {
+        let attributes = self.attributes.iter().map(|attribute| {
+            let Attribute { name, value, is_buffer } = attribute;
+            Value::tuple([name.as_str().into(), value.clone(), (*is_buffer).into()])
+        });
+        let methods: Result<Vec<Value>> =
+            self.methods.iter().map(|(signature, body)| method_record(signature, body)).collect();
+        let request = Value::tuple([
+            self.class_name.as_str().into(),
+            Value::tuple(attributes),
+            Value::tuple(methods?),
+            GRAPH_FILE.into(),
+            self.embedded_graph.as_str().into(),
+        ]);
+        Ok(request.send(ffi::tp_write)?.as_bytes()?.to_vec())
+    }
+}
+
+fn method_record(signature: &Signature, body: &ScriptBlock) -> Result<Value> {
+    let mut arguments = Vec::new();
+    for Argument { name, default, keyword_only, .. } in &signature.arguments {
+        let value = default.as_ref().map_or_else(|| Ok(Value::none()), |d| d.to_value())?;
+        let fields =
+            [name.as_str().into(), default.is_some().into(), value, (*keyword_only).into()];
+        arguments.push(Value::tuple(fields));
+    }
+    Ok(Value::tuple([
+        signature.name.as_str().into(),
+        Value::tuple(arguments),
+        signature.result.to_value(),
+        body.to_value(),
+    ]))
+}
