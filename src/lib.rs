@@ -1,3 +1,6 @@
 //! Makes PyTorch models smaller and faster.
 mod error;
 mod libtorch;
+mod ops;
+mod encoding;
+mod graph;

@@ -1,0 +1,40 @@
+//! Parameters, filters and FLOPs.
+
+use super::{BlockId, Graph, NodeId, OutPort};
+use crate::ops::Kind;
+use std::collections::HashMap;
+
+impl Graph {
+    /// Tied weights count once; running statistics and constants do not count.
+    pub fn parameter_count(&self) -> i64 {
+        let weights = self.weight_ids().map(|id| self.weight(id));
+        weights.filter(|w| w.is_parameter).map(|w| w.encoding.element_count()).sum()
+    }
+
+    /// The output channels of all convolution and linear layers; a shared layer counts once.
+    pub fn filter_count(&self) -> i64 {
+        let layers = self.nodes().into_iter().filter_map(|id| self.layer(id));
+        let by_weight: HashMap<_, _> = layers
+            .filter(|layer| layer.kind != Kind::Embedding)
+            .map(|layer| (layer.weight, layer.filters()))
+            .collect();
+        by_weight.values().sum()
+    }
+
+    /// Twice the multiply-adds of the convolution and linear calls in the example run.
+    pub fn flops(&self, block: BlockId) -> i64 {
+        self.nodes_under(block).into_iter().filter_map(|id| self.node_flops(id)).sum()
+    }
+
+    pub fn node_flops(&self, id: NodeId) -> Option<i64> {
+        let node = self.node(id);
+        // Each element of this tensor meets one slice of the weight along its first axis.
+        let elements = match node.kind() {
+            Kind::Convolution | Kind::Linear => self.shape(&OutPort::first(id).into())?,
+            Kind::TransposedConvolution => self.shape(&node.inputs[0])?,
+            _ => return None,
+        };
+        let weight = self.shape(node.argument("weight")?)?;
+        Some(2 * elements.iter().chain(weight.iter().skip(1)).product::<i64>())
+    }
+}

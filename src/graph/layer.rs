@@ -1,0 +1,185 @@
+//! The attributes of nodes that own weights.
+
+use super::{Graph, InPort, Node, NodeId, Operand, OutPort, WeightId};
+use crate::error::Result;
+use crate::libtorch::Literal;
+use crate::ops::{KernelFamily, Kind};
+use tch::Tensor;
+
+/// A convolution, linear layer or embedding whose weight and bias are stored tensors.
+#[derive(Clone, Debug)]
+pub(crate) struct Layer {
+    pub node: NodeId,
+    pub kind: Kind,
+    pub weight: WeightId,
+    pub shape: Vec<i64>,
+    pub bias: Option<WeightId>,
+    pub convolution: Option<Convolution>,
+}
+
+/// One entry for each spatial axis.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Convolution {
+    pub stride: Vec<i64>,
+    pub padding: Vec<i64>,
+    pub dilation: Vec<i64>,
+    pub groups: i64,
+}
+
+/// A BatchNorm that uses stored statistics.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Norm {
+    pub gamma: Option<WeightId>,
+    pub beta: Option<WeightId>,
+    pub mean: WeightId,
+    pub variance: WeightId,
+    pub epsilon: f64,
+}
+
+impl Layer {
+    pub fn input(&self) -> InPort {
+        InPort { node: self.node, index: usize::from(self.kind == Kind::Embedding) }
+    }
+
+    pub fn output(&self) -> OutPort {
+        OutPort::first(self.node)
+    }
+
+    pub fn weight_port(&self) -> InPort {
+        InPort { node: self.node, index: usize::from(self.kind != Kind::Embedding) }
+    }
+
+    /// Embeddings have none.
+    pub fn bias_port(&self) -> InPort {
+        InPort { node: self.node, index: 2 }
+    }
+
+    pub fn groups(&self) -> i64 {
+        self.convolution.as_ref().map_or(1, |convolution| convolution.groups)
+    }
+
+    /// The axis of the weight that gets a scale per entry: filters, or an embedding's rows.
+    pub fn filter_axis(&self) -> usize {
+        usize::from(self.kind == Kind::TransposedConvolution)
+    }
+
+    pub fn filters(&self) -> i64 {
+        match self.kind {
+            Kind::TransposedConvolution => self.shape[1] * self.groups(),
+            Kind::Embedding => self.shape[1],
+            _ => self.shape[0],
+        }
+    }
+
+    /// The axis of the channels in an input or output of `rank` axes.
+    pub fn channel_axis(&self, rank: usize) -> usize {
+        rank.saturating_sub(if self.convolution.is_some() { self.shape.len() - 1 } else { 1 })
+    }
+
+    /// One filter for each input channel.
+    pub fn is_depthwise(&self) -> bool {
+        self.kind == Kind::Convolution && self.groups() > 1 && self.shape[..2] == [self.groups(), 1]
+    }
+
+    pub fn kernel_family(&self) -> Option<KernelFamily> {
+        match self.kind {
+            Kind::Convolution => Some(KernelFamily::Convolution(self.shape.len() - 2)),
+            Kind::Linear => Some(KernelFamily::Linear),
+            _ => None,
+        }
+    }
+
+    /// Zeros if it has none.
+    pub fn bias_values(&self, graph: &Graph, device: tch::Device) -> Result<Tensor> {
+        match self.bias {
+            Some(bias) => graph.weight(bias).encoding.decode(),
+            None => Ok(Tensor::f_zeros([self.filters()], (tch::Kind::Float, device))?),
+        }
+    }
+}
+
+impl Norm {
+    /// The same function as `x * scale + shift`.
+    pub fn scale_and_shift(&self, graph: &Graph) -> Result<(Tensor, Tensor)> {
+        let read = |id| graph.weight(id).encoding.decode();
+        let mut scale = read(self.variance)?.f_add_scalar(self.epsilon)?.f_rsqrt()?;
+        if let Some(gamma) = self.gamma {
+            scale = scale.f_mul(&read(gamma)?)?;
+        }
+        let mut shift = read(self.mean)?.f_mul(&scale)?.f_neg()?;
+        if let Some(beta) = self.beta {
+            shift = shift.f_add(&read(beta)?)?;
+        }
+        Ok((scale, shift))
+    }
+}
+
+impl Graph {
+    /// Nothing if the node is no layer, or computes its weight or settings as it runs.
+    pub fn layer(&self, id: NodeId) -> Option<Layer> {
+        let (node, kind) = (self.node(id), self.kind(id));
+        if !Kind::WEIGHTED.contains(&kind) {
+            return None;
+        }
+        let weight = self.stored(node, "weight")??;
+        let shape = self.weight(weight).encoding.shape();
+        let bias = self.stored(node, "bias")?;
+        let convolution = match kind {
+            Kind::Linear | Kind::Embedding if shape.len() == 2 => None,
+            Kind::Convolution | Kind::TransposedConvolution if shape.len() > 2 => {
+                Some(convolution_settings(node, shape.len() - 2)?)
+            }
+            _ => return None,
+        };
+        let layer = Layer { node: id, kind, weight, shape, bias, convolution };
+        let bias_fits = |bias| self.weight(bias).encoding.shape() == [layer.filters()];
+        (bias.is_none_or(bias_fits) && !layer.shape.contains(&0)).then_some(layer)
+    }
+
+    pub fn norm(&self, id: NodeId) -> Option<Norm> {
+        let node = self.node(id);
+        if node.kind() != Kind::BatchNorm || node.literal("training")?.as_bool()? {
+            return None;
+        }
+        Some(Norm {
+            gamma: self.stored(node, "weight")?,
+            beta: self.stored(node, "bias")?,
+            mean: self.stored(node, "running_mean")??,
+            variance: self.stored(node, "running_var")??,
+            epsilon: node.literal("eps")?.as_number()?,
+        })
+    }
+
+    /// The BatchNorm that alone reads the layer's output, over the layer's own channels.
+    pub fn norm_after(&self, layer: &Layer) -> Option<(NodeId, Norm)> {
+        let reader = self.sole_reader(layer.node).filter(|reader| reader.index == 0)?;
+        let rank = match self.shape(&layer.output().into()) {
+            Some(shape) => shape.len(),
+            None => layer.convolution.as_ref().map(|_| layer.shape.len())?,
+        };
+        let norm = self.norm(reader.node)?;
+        (layer.channel_axis(rank) == 1 && layer.kind != Kind::Embedding)
+            .then_some((reader.node, norm))
+    }
+
+    /// `Some(None)` for an absent argument, and nothing for one that is not a fixed tensor.
+    fn stored(&self, node: &Node, argument: &str) -> Option<Option<WeightId>> {
+        match node.argument(argument) {
+            None | Some(Operand::Literal(Literal::None)) => Some(None),
+            Some(operand) => operand.weight().filter(|id| !self.weight(*id).pinned).map(Some),
+        }
+    }
+}
+
+fn convolution_settings(node: &Node, axes: usize) -> Option<Convolution> {
+    let per_axis = |name| match node.literal(name)?.as_ints()? {
+        [all] => Some(vec![*all; axes]),
+        each => (each.len() == axes).then(|| each.to_vec()),
+    };
+    Some(Convolution {
+        stride: per_axis("stride")?,
+        padding: per_axis("padding")?,
+        dilation: per_axis("dilation")?,
+        groups: node.literal("groups")?.as_int().filter(|groups| *groups > 0)?,
+    })
+}

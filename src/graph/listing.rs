@@ -1,0 +1,187 @@
+//! The graph as JSON, which every export embeds. `docs/formats.md` describes it.
+
+use super::{BlockId, Graph, Method, Node, Operand, OutPort, Weight, WeightId};
+use crate::encoding::{Encoding, IntegerWeight};
+use crate::error::{Error, Result};
+use crate::libtorch::{Literal, Signature, Type};
+use crate::ops::Op;
+use serde::{Deserialize, Serialize};
+use std::collections::HashMap;
+use tch::Tensor;
+
+const FORMAT_VERSION: u64 = 1;
+
+#[derive(Serialize, Deserialize)]
+struct Listing {
+    format_version: u64,
+    class_name: String,
+    weights: Vec<ListedWeight>,
+    methods: Vec<ListedMethod>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct ListedWeight {
+    name: String,
+    is_parameter: bool,
+    encoding: ListedEncoding,
+}
+
+/// Tensors are named by the module attribute that holds them.
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum ListedEncoding {
+    Dense(String),
+    Integer { codes: String, scale: String, bits: u32 },
+}
+
+#[derive(Serialize, Deserialize)]
+struct ListedMethod {
+    signature: Signature,
+    body: Vec<ListedNode>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct ListedNode {
+    op: String,
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    name: String,
+    inputs: Vec<ListedOperand>,
+    outputs: Vec<Type>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    blocks: Vec<Vec<ListedNode>>,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum ListedOperand {
+    /// Outputs are numbered as they come, a node's after those in its blocks.
+    Value(usize),
+    Weight(usize),
+    #[serde(untagged)]
+    Literal(Literal),
+}
+
+impl Graph {
+    /// `store` takes a tensor and gives the name under which the export will hold it.
+    pub fn to_json(&self, store: &mut dyn FnMut(&Tensor) -> Result<String>) -> Result<String> {
+        let mut weights = Vec::new();
+        for id in self.weight_ids() {
+            let Weight { name, encoding, is_parameter, .. } = self.weight(id);
+            let encoding = match encoding {
+                Encoding::Dense(tensor) => ListedEncoding::Dense(store(tensor)?),
+                Encoding::Integer(IntegerWeight { codes, scale, bits }) => {
+                    ListedEncoding::Integer {
+                        codes: store(codes)?,
+                        scale: store(scale)?,
+                        bits: *bits,
+                    }
+                }
+            };
+            weights.push(ListedWeight {
+                name: name.clone(),
+                is_parameter: *is_parameter,
+                encoding,
+            });
+        }
+        let values = self.nodes().into_iter().flat_map(|id| self.output_ports(id));
+        let numbers = Numbers {
+            values: values.zip(0..).collect(),
+            weights: self.weight_ids().zip(0..).collect(),
+        };
+        let list_method = |method: &Method| ListedMethod {
+            signature: method.signature.clone(),
+            body: self.list_block(method.body, &numbers),
+        };
+        let methods = self.methods.iter().map(list_method).collect();
+        let class_name = self.class_name.clone();
+        serde_json::to_string(&Listing {
+            format_version: FORMAT_VERSION,
+            class_name,
+            weights,
+            methods,
+        })
+        .map_err(|error| Error::internal(error.to_string()))
+    }
+
+    fn list_block(&self, block: BlockId, numbers: &Numbers) -> Vec<ListedNode> {
+        let list_operand = |operand: &Operand| match operand {
+            Operand::Value(port) => ListedOperand::Value(numbers.values[port]),
+            Operand::Weight(id) => ListedOperand::Weight(numbers.weights[id]),
+            Operand::Literal(literal) => ListedOperand::Literal(literal.clone()),
+        };
+        let list_node = |node: &Node| ListedNode {
+            op: node.op.full_name().to_owned(),
+            name: node.name.clone(),
+            inputs: node.inputs.iter().map(list_operand).collect(),
+            outputs: node.outputs.iter().map(|output| output.ty.clone()).collect(),
+            blocks: node.blocks.iter().map(|inner| self.list_block(*inner, numbers)).collect(),
+        };
+        self.nodes_in(block).map(|id| list_node(self.node(id))).collect()
+    }
+
+    pub fn from_json(json: &str, fetch: &dyn Fn(&str) -> Result<Tensor>) -> Result<Self> {
+        #[derive(Deserialize)]
+        struct Header {
+            format_version: u64,
+        }
+        let version = serde_json::from_str::<Header>(json).map_err(damaged)?.format_version;
+        if version != FORMAT_VERSION {
+            return Err(Error::Model(format!(
+                "its embedded graph has format version {version}, and this tchpress reads version \
+                 {FORMAT_VERSION}; upgrade tchpress"
+            )));
+        }
+        let listing: Listing = serde_json::from_str(json).map_err(damaged)?;
+        let mut graph = Self { class_name: listing.class_name, ..Self::default() };
+        for ListedWeight { name, is_parameter, encoding } in listing.weights {
+            let encoding = match encoding {
+                ListedEncoding::Dense(tensor) => Encoding::Dense(fetch(&tensor)?),
+                ListedEncoding::Integer { codes, scale, bits } => {
+                    Encoding::Integer(IntegerWeight {
+                        codes: fetch(&codes)?,
+                        scale: fetch(&scale)?,
+                        bits,
+                    })
+                }
+            };
+            graph.add_weight(Weight { name, encoding, is_parameter, pinned: false });
+        }
+        let mut values = Vec::new();
+        for ListedMethod { signature, body } in listing.methods {
+            let body = graph.read_block(body, &mut values)?;
+            graph.methods.push(Method { signature, body });
+        }
+        graph.check().map_err(damaged)?;
+        Ok(graph)
+    }
+
+    fn read_block(&mut self, nodes: Vec<ListedNode>, values: &mut Vec<OutPort>) -> Result<BlockId> {
+        let block = self.add_block();
+        for listed in nodes {
+            let inputs = listed.inputs.into_iter().map(|operand| match operand {
+                ListedOperand::Value(number) => values.get(number).map(|port| (*port).into()),
+                ListedOperand::Weight(at) => (at < self.weights.len()).then(|| WeightId(at).into()),
+                ListedOperand::Literal(literal) => Some(literal.into()),
+            });
+            let inputs =
+                inputs.collect::<Option<_>>().ok_or_else(|| damaged("an undefined input"))?;
+            let mut node = Node::new(Op::find(&listed.op)?, inputs, listed.outputs);
+            node.name = listed.name;
+            for inner in listed.blocks {
+                node.blocks.push(self.read_block(inner, values)?);
+            }
+            let id = self.append(block, node);
+            values.extend(self.output_ports(id));
+        }
+        Ok(block)
+    }
+}
+
+struct Numbers {
+    values: HashMap<OutPort, usize>,
+    weights: HashMap<WeightId, usize>,
+}
+
+fn damaged(cause: impl std::fmt::Display) -> Error {
+    Error::Model(format!("its embedded graph is damaged: {cause}"))
+}

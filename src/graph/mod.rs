@@ -1,0 +1,275 @@
+//! The model as a program: a multigraph with numbered ports, in program order, over one table of
+//! weights. Once built, it changes only through a [`Patch`].
+
+mod aliases;
+mod check;
+mod counts;
+mod layer;
+mod listing;
+mod node;
+mod patch;
+mod traversal;
+
+pub(crate) use aliases::AliasSets;
+pub(crate) use layer::{Convolution, Layer, Norm};
+pub(crate) use node::{Example, InPort, Node, NodeId, Operand, OutPort, Output, Weight, WeightId};
+pub(crate) use patch::Patch;
+
+use crate::encoding::{Encoding, fresh_copy};
+use crate::error::{Error, Result};
+use crate::libtorch::Signature;
+use crate::ops::Kind;
+use petgraph::Direction::{Incoming, Outgoing};
+use petgraph::stable_graph::StableDiGraph;
+use petgraph::visit::EdgeRef;
+use std::collections::{BTreeMap, BTreeSet};
+
+/// Room left between the ranks of neighbours, so that inserting rarely renumbers a block.
+const RANK_GAP: u64 = 1 << 32;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct BlockId(usize);
+
+/// `Input` nodes, then statements, then one `Output` node.
+#[derive(Clone, Debug)]
+struct Block {
+    owner: Option<NodeId>,
+    order: BTreeMap<u64, NodeId>,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Method {
+    pub signature: Signature,
+    pub body: BlockId,
+}
+
+/// A removed node keeps its slot, so that ids are never reused.
+#[derive(Clone, Debug)]
+struct Slot {
+    node: Node,
+    block: BlockId,
+    rank: u64,
+    removed: bool,
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Link {
+    from: usize,
+    to: usize,
+}
+
+#[derive(Clone, Debug)]
+struct WeightSlot {
+    weight: Weight,
+    readers: BTreeSet<InPort>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Graph {
+    pub class_name: String,
+    pub methods: Vec<Method>,
+    dag: StableDiGraph<Slot, Link>,
+    blocks: Vec<Block>,
+    weights: Vec<WeightSlot>,
+}
+
+/// Building, front to back.
+impl Graph {
+    pub fn add_block(&mut self) -> BlockId {
+        self.blocks.push(Block { owner: None, order: BTreeMap::new() });
+        BlockId(self.blocks.len() - 1)
+    }
+
+    pub fn add_weight(&mut self, weight: Weight) -> WeightId {
+        self.weights.push(WeightSlot { weight, readers: BTreeSet::new() });
+        WeightId(self.weights.len() - 1)
+    }
+
+    pub fn append(&mut self, block: BlockId, node: Node) -> NodeId {
+        let last = self.blocks[block.0].order.last_key_value().map_or(0, |(rank, _)| *rank);
+        self.place(node, block, last + RANK_GAP)
+    }
+
+    pub fn set_example(&mut self, port: OutPort, example: Example) {
+        self.dag[port.node].node.outputs[port.index].example = Some(example);
+    }
+
+    pub fn move_to(&mut self, device: tch::Device) -> Result<()> {
+        for slot in &mut self.weights {
+            slot.weight.encoding = slot.weight.encoding.to_device(device)?;
+        }
+        Ok(())
+    }
+
+    /// Copies the buffers, which the module that they came from may change when it runs.
+    pub fn detach_buffers(&mut self) -> Result<()> {
+        for WeightSlot { weight, .. } in &mut self.weights {
+            let may_change = weight.pinned || !weight.is_parameter;
+            if let (Encoding::Dense(tensor), true) = (&mut weight.encoding, may_change) {
+                *tensor = fresh_copy(tensor, tensor.device())?;
+            }
+        }
+        Ok(())
+    }
+
+    fn place(&mut self, node: Node, block: BlockId, rank: u64) -> NodeId {
+        let (inputs, blocks) = (node.inputs.len(), node.blocks.clone());
+        let id = self.dag.add_node(Slot { node, block, rank, removed: false });
+        self.blocks[block.0].order.insert(rank, id);
+        blocks.into_iter().for_each(|inner| self.blocks[inner.0].owner = Some(id));
+        (0..inputs).for_each(|index| self.link(InPort { node: id, index }));
+        id
+    }
+
+    fn link(&mut self, port: InPort) {
+        match *self.operand(port) {
+            Operand::Value(from) => {
+                self.dag.add_edge(from.node, port.node, Link { from: from.index, to: port.index });
+            }
+            Operand::Weight(id) => drop(self.weights[id.0].readers.insert(port)),
+            Operand::Literal(_) => {}
+        }
+    }
+
+    fn unlink(&mut self, port: InPort) {
+        if let Operand::Weight(id) = *self.operand(port) {
+            self.weights[id.0].readers.remove(&port);
+        }
+        let mut edges = self.dag.edges_directed(port.node, Incoming);
+        if let Some(edge) = edges.find(|edge| edge.weight().to == port.index).map(|e| e.id()) {
+            self.dag.remove_edge(edge);
+        }
+    }
+}
+
+/// Looking.
+impl Graph {
+    pub fn method(&self, name: &str) -> Result<&Method> {
+        let found = self.methods.iter().find(|method| method.signature.name == name);
+        found.ok_or_else(|| Error::Model(format!("the model has no method `{name}`")))
+    }
+
+    pub fn node(&self, id: NodeId) -> &Node {
+        &self.dag[id].node
+    }
+
+    pub fn kind(&self, id: NodeId) -> Kind {
+        self.node(id).kind()
+    }
+
+    pub fn contains(&self, id: NodeId) -> bool {
+        self.dag.node_weight(id).is_some_and(|slot| !slot.removed)
+    }
+
+    pub fn operand(&self, port: InPort) -> &Operand {
+        &self.node(port.node).inputs[port.index]
+    }
+
+    pub fn output(&self, port: OutPort) -> &Output {
+        &self.node(port.node).outputs[port.index]
+    }
+
+    pub fn input_ports(&self, node: NodeId) -> impl Iterator<Item = InPort> + use<> {
+        (0..self.node(node).inputs.len()).map(move |index| InPort { node, index })
+    }
+
+    pub fn output_ports(&self, node: NodeId) -> impl Iterator<Item = OutPort> + use<> {
+        (0..self.node(node).outputs.len()).map(move |index| OutPort { node, index })
+    }
+
+    /// The ports that read `port`, in program order within a block.
+    pub fn readers(&self, port: OutPort) -> Vec<InPort> {
+        let edges = self.dag.edges_directed(port.node, Outgoing);
+        let mut readers: Vec<InPort> = edges
+            .filter(|edge| edge.weight().from == port.index)
+            .map(|edge| InPort { node: edge.target(), index: edge.weight().to })
+            .collect();
+        readers.sort_by_key(|reader| (self.dag[reader.node].rank, *reader));
+        readers
+    }
+
+    pub fn weight(&self, id: WeightId) -> &Weight {
+        &self.weights[id.0].weight
+    }
+
+    pub fn weight_readers(&self, id: WeightId) -> &BTreeSet<InPort> {
+        &self.weights[id.0].readers
+    }
+
+    /// The weights that some node reads.
+    pub fn weight_ids(&self) -> impl Iterator<Item = WeightId> {
+        (0..self.weights.len()).map(WeightId).filter(|id| !self.weight_readers(*id).is_empty())
+    }
+
+    pub fn example(&self, operand: &Operand) -> Option<&Example> {
+        self.output(operand.value()?).example.as_ref()
+    }
+
+    /// A weight's shape, or a value's in the example run.
+    pub fn shape(&self, operand: &Operand) -> Option<Vec<i64>> {
+        match operand {
+            Operand::Weight(id) => Some(self.weight(*id).encoding.shape()),
+            _ => self.example(operand).map(|example| example.shape.clone()),
+        }
+    }
+
+    pub fn is_pinned(&self, operand: &Operand) -> bool {
+        match operand {
+            Operand::Value(port) => self.output(*port).pinned,
+            Operand::Weight(id) => self.weight(*id).pinned,
+            Operand::Literal(_) => false,
+        }
+    }
+
+    /// Whether a call writes to the model's own tensors.
+    pub fn has_state(&self) -> bool {
+        self.weight_ids().any(|id| self.weight(id).pinned)
+    }
+
+    pub fn is_random(&self) -> bool {
+        self.nodes().into_iter().any(|id| self.node(id).op.is_random())
+    }
+
+    /// The block's own nodes in program order.
+    pub fn nodes_in(&self, block: BlockId) -> impl DoubleEndedIterator<Item = NodeId> {
+        self.blocks[block.0].order.values().copied()
+    }
+
+    /// The nodes of `node`'s block that come after it.
+    pub fn nodes_after(&self, node: NodeId) -> impl Iterator<Item = NodeId> {
+        let Slot { block, rank, .. } = self.dag[node];
+        self.blocks[block.0].order.range(rank + 1..).map(|(_, id)| *id)
+    }
+
+    /// Every node of every method in program order, each block's just before their owner.
+    pub fn nodes(&self) -> Vec<NodeId> {
+        self.methods.iter().flat_map(|method| self.nodes_under(method.body)).collect()
+    }
+
+    pub fn nodes_under(&self, block: BlockId) -> Vec<NodeId> {
+        let mut nodes = Vec::new();
+        for id in self.nodes_in(block) {
+            nodes.extend(self.node(id).blocks.iter().flat_map(|inner| self.nodes_under(*inner)));
+            nodes.push(id);
+        }
+        nodes
+    }
+
+    pub fn block_of(&self, node: NodeId) -> BlockId {
+        self.dag[node].block
+    }
+
+    /// `node` if it lies in `block`, or else the branch or loop there that holds it.
+    pub fn enclosing(&self, mut node: NodeId, block: BlockId) -> Option<NodeId> {
+        while self.block_of(node) != block {
+            node = self.blocks[self.block_of(node).0].owner?;
+        }
+        Some(node)
+    }
+
+    /// Whether `first` has always run by the time `second` starts.
+    pub fn precedes(&self, first: NodeId, second: NodeId) -> bool {
+        let outer = self.enclosing(second, self.block_of(first));
+        outer.is_some_and(|outer| self.dag[first].rank < self.dag[outer].rank)
+    }
+}

@@ -1,0 +1,185 @@
+//! Nodes, their ports, and what flows between them.
+
+use super::BlockId;
+use crate::encoding::Encoding;
+use crate::error::{Error, Result};
+use crate::libtorch::{Literal, Type};
+use crate::ops::{Kind, Op};
+
+pub(crate) type NodeId = petgraph::stable_graph::NodeIndex;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub(crate) struct InPort {
+    pub node: NodeId,
+    pub index: usize,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub(crate) struct OutPort {
+    pub node: NodeId,
+    pub index: usize,
+}
+
+impl InPort {
+    pub fn first(node: NodeId) -> Self {
+        Self { node, index: 0 }
+    }
+}
+
+impl OutPort {
+    pub fn first(node: NodeId) -> Self {
+        Self { node, index: 0 }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub(crate) struct WeightId(pub(super) usize);
+
+/// A tensor that the model stores: a parameter, a buffer or a constant.
+#[derive(Clone, Debug)]
+pub(crate) struct Weight {
+    pub name: String,
+    pub encoding: Encoding,
+    pub is_parameter: bool,
+    /// The model writes to it, so it is state and must be left alone.
+    pub pinned: bool,
+}
+
+impl Weight {
+    pub fn parameter(name: String, tensor: tch::Tensor) -> Self {
+        Self { name, encoding: Encoding::Dense(tensor), is_parameter: true, pinned: false }
+    }
+
+    pub fn constant(name: String, tensor: tch::Tensor) -> Self {
+        Self { is_parameter: false, ..Self::parameter(name, tensor) }
+    }
+
+    pub fn with_encoding(&self, encoding: Encoding) -> Self {
+        Self { encoding, ..self.clone() }
+    }
+}
+
+/// What an input port reads.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum Operand {
+    Value(OutPort),
+    Weight(WeightId),
+    Literal(Literal),
+}
+
+impl Operand {
+    pub const NONE: Self = Self::Literal(Literal::None);
+
+    pub fn value(&self) -> Option<OutPort> {
+        if let Self::Value(port) = self { Some(*port) } else { None }
+    }
+
+    pub fn weight(&self) -> Option<WeightId> {
+        if let Self::Weight(id) = self { Some(*id) } else { None }
+    }
+
+    pub fn literal(&self) -> Option<&Literal> {
+        if let Self::Literal(literal) = self { Some(literal) } else { None }
+    }
+}
+
+macro_rules! operand_from {
+    ($($source:ty => $make:expr),* $(,)?) => {$(
+        impl From<$source> for Operand {
+            fn from(source: $source) -> Self {
+                $make(source)
+            }
+        }
+    )*};
+}
+
+operand_from! {
+    OutPort => Self::Value,
+    WeightId => Self::Weight,
+    Literal => Self::Literal,
+    bool => |value| Self::Literal(Literal::Bool(value)),
+    i64 => |value| Self::Literal(Literal::Int(value)),
+    f64 => |value| Self::Literal(Literal::Float(value)),
+    Vec<i64> => |items| Self::Literal(Literal::Ints(items)),
+    &str => |text: &str| Self::Literal(Literal::Str(text.to_owned())),
+}
+
+/// A tensor as it was in the example run. Other inputs may give other sizes.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Example {
+    pub shape: Vec<i64>,
+    pub kind: tch::Kind,
+    pub contiguous: bool,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Output {
+    pub ty: Type,
+    pub example: Option<Example>,
+    /// Its memory is written in place, through this value or an alias.
+    pub pinned: bool,
+}
+
+impl From<Type> for Output {
+    fn from(ty: Type) -> Self {
+        Self { ty, example: None, pinned: false }
+    }
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Node {
+    pub op: Op,
+    /// NNCF's name for it, such as `ResNet/Conv2d[conv1]/conv2d_0`. Empty for plumbing.
+    pub name: String,
+    pub inputs: Vec<Operand>,
+    pub outputs: Vec<Output>,
+    pub blocks: Vec<BlockId>,
+    /// It depends on weights alone, and the export computes it once, on loading.
+    pub at_load: bool,
+}
+
+impl Node {
+    /// A call of an operator with a schema; arguments left out take their defaults.
+    pub fn call(full_name: &str, mut inputs: Vec<Operand>) -> Result<Self> {
+        let op = Op::find(full_name)?;
+        for argument in op.arguments().iter().skip(inputs.len()) {
+            let missing = || Error::internal(format!("{full_name} needs `{}`", argument.name));
+            inputs.push(argument.default.clone().ok_or_else(missing)?.into());
+        }
+        let outputs = match op.schema() {
+            Some(schema) => schema.results.iter().map(|result| result.ty.clone()).collect(),
+            None => vec![Type::Tensor],
+        };
+        Ok(Self::new(op, inputs, outputs))
+    }
+
+    pub fn new(op: Op, inputs: Vec<Operand>, outputs: Vec<Type>) -> Self {
+        let outputs = outputs.into_iter().map(Output::from).collect();
+        Self { op, name: String::new(), inputs, outputs, blocks: Vec::new(), at_load: false }
+    }
+
+    pub fn kind(&self) -> Kind {
+        self.op.kind()
+    }
+
+    /// Its name, or failing that its operator's.
+    pub fn label(&self) -> &str {
+        if self.name.is_empty() { self.op.name() } else { &self.name }
+    }
+
+    pub fn argument(&self, name: &str) -> Option<&Operand> {
+        self.inputs.get(self.op.position(name)?)
+    }
+
+    pub fn literal(&self, name: &str) -> Option<&Literal> {
+        self.argument(name)?.literal()
+    }
+
+    /// Whether it may go once nothing reads its outputs.
+    pub fn is_pure(&self) -> bool {
+        !self.outputs.is_empty()
+            && self.blocks.is_empty()
+            && self.kind() != Kind::Input
+            && !self.op.writes()
+    }
+}

@@ -1,0 +1,236 @@
+//! Edits, described first and checked before any of them is made.
+
+use super::{Example, Graph, InPort, Node, NodeId, Operand, OutPort, RANK_GAP, Weight, WeightId};
+use crate::encoding::Encoding;
+use crate::error::{Error, Result};
+use std::collections::HashMap;
+
+/// A set of edits to one state of one graph. Pure nodes that lose their last reader go with it.
+#[derive(Debug)]
+pub(crate) struct Patch {
+    pub(super) first_node: usize,
+    pub(super) first_weight: usize,
+    anchor: NodeId,
+    /// New nodes, each with the node that it goes before.
+    pub(super) nodes: Vec<(NodeId, Node)>,
+    pub(super) weights: Vec<Weight>,
+    pub(super) changed_weights: Vec<(WeightId, Weight)>,
+    pub(super) changed_inputs: Vec<(InPort, Operand)>,
+    pub(super) replacements: Vec<(OutPort, Operand)>,
+    pub(super) removals: Vec<NodeId>,
+}
+
+impl Patch {
+    /// An empty patch whose new nodes go just before `anchor`.
+    pub fn before(graph: &Graph, anchor: NodeId) -> Self {
+        Self {
+            first_node: graph.dag.node_count(),
+            first_weight: graph.weights.len(),
+            anchor,
+            nodes: Vec::new(),
+            weights: Vec::new(),
+            changed_weights: Vec::new(),
+            changed_inputs: Vec::new(),
+            replacements: Vec::new(),
+            removals: Vec::new(),
+        }
+    }
+
+    pub fn after(graph: &Graph, node: NodeId) -> Self {
+        let mut patch = Self::before(graph, node);
+        patch.move_after(graph, node);
+        patch
+    }
+
+    pub fn move_before(&mut self, anchor: NodeId) {
+        self.anchor = anchor;
+    }
+
+    /// A block's inputs stay together at its start.
+    pub fn move_after(&mut self, graph: &Graph, node: NodeId) {
+        let is_statement = |id: &NodeId| graph.kind(*id) != crate::ops::Kind::Input;
+        self.anchor = graph.nodes_after(node).find(is_statement).unwrap_or(node);
+    }
+
+    pub fn add(&mut self, node: Node) -> NodeId {
+        self.nodes.push((self.anchor, node));
+        NodeId::new(self.first_node + self.nodes.len() - 1)
+    }
+
+    /// Adds a call and returns its first output.
+    pub fn call(&mut self, op: &str, inputs: impl Into<Vec<Operand>>) -> Result<Operand> {
+        Ok(OutPort::first(self.add(Node::call(op, inputs.into())?)).into())
+    }
+
+    /// Like [`Self::call`], for a node that the export runs once, on loading.
+    pub fn call_at_load(&mut self, op: &str, inputs: impl Into<Vec<Operand>>) -> Result<Operand> {
+        let node = Node { at_load: true, ..Node::call(op, inputs.into())? };
+        Ok(OutPort::first(self.add(node)).into())
+    }
+
+    /// Gives a value of this patch the example that a run would record.
+    pub fn describe(&mut self, value: &Operand, example: Option<&Example>) {
+        let Some(port) = value.value() else { return };
+        let index = port.node.index().checked_sub(self.first_node);
+        if let Some((_, node)) = index.and_then(|index| self.nodes.get_mut(index)) {
+            node.outputs[port.index].example = example.cloned();
+        }
+    }
+
+    pub fn add_weight(&mut self, weight: Weight) -> Operand {
+        self.weights.push(weight);
+        WeightId(self.first_weight + self.weights.len() - 1).into()
+    }
+
+    pub fn set_weight(&mut self, id: WeightId, weight: Weight) {
+        self.changed_weights.push((id, weight));
+    }
+
+    pub fn set_input(&mut self, port: InPort, operand: Operand) {
+        self.changed_inputs.push((port, operand));
+    }
+
+    /// Has every existing reader of `old` read `new`. A new node inherits the old one's name,
+    /// example and pin.
+    pub fn replace(&mut self, old: OutPort, new: Operand) {
+        self.replacements.push((old, new));
+    }
+
+    /// Removes a node even though it is not pure.
+    pub fn remove(&mut self, node: NodeId) {
+        self.removals.push(node);
+    }
+
+    pub(super) fn new_node(&self, id: NodeId) -> Option<&(NodeId, Node)> {
+        self.nodes.get(id.index().checked_sub(self.first_node)?)
+    }
+
+    /// Every input that changes, with what it will read. `set_input` wins over `replace`.
+    pub(super) fn rewirings(&self, graph: &Graph) -> HashMap<InPort, Operand> {
+        let replaced = self.replacements.iter().flat_map(|(old, new)| {
+            graph.readers(*old).into_iter().map(move |reader| (reader, new.clone()))
+        });
+        replaced.chain(self.changed_inputs.iter().cloned()).collect()
+    }
+
+    /// Whether the graph would compute the same things with the same nodes afterwards.
+    pub fn changes_nothing(&self, graph: &Graph) -> bool {
+        self.changed_weights.is_empty()
+            && self.removals.is_empty()
+            && self
+                .rewirings(graph)
+                .iter()
+                .all(|(port, new)| self.same(graph, graph.operand(*port), new))
+    }
+
+    fn same(&self, graph: &Graph, old: &Operand, new: &Operand) -> bool {
+        let (Some(old_port), Some(new_port)) = (old.value(), new.value()) else {
+            return old == new;
+        };
+        let Some((_, added)) = self.new_node(new_port.node) else { return old == new };
+        let existing = graph.node(old_port.node);
+        old_port.index == new_port.index
+            && (&existing.op, existing.at_load) == (&added.op, added.at_load)
+            && existing.inputs.len() == added.inputs.len()
+            && existing.inputs.iter().zip(&added.inputs).all(|(a, b)| self.same(graph, a, b))
+    }
+}
+
+impl Graph {
+    /// Makes all of the edits, or none if they would break the graph.
+    pub fn apply(&mut self, patch: Patch) -> Result<()> {
+        let mut rewirings: Vec<_> = patch.rewirings(self).into_iter().collect();
+        rewirings.sort_by_key(|(port, _)| *port);
+        self.check_patch(&patch, &rewirings).map_err(Error::Internal)?;
+
+        let mut orphans: Vec<Operand> = Vec::new();
+        for weight in patch.weights {
+            let id = self.add_weight(weight);
+            orphans.push(id.into());
+        }
+        for (id, weight) in patch.changed_weights {
+            self.weights[id.0].weight = weight;
+        }
+        for (anchor, node) in patch.nodes {
+            let id = self.insert_before(anchor, node);
+            orphans.push(OutPort::first(id).into());
+        }
+        for (old, new) in &patch.replacements {
+            orphans.push((*old).into());
+            if let Some(new) = new.value() {
+                self.inherit(*old, new, new.node.index() >= patch.first_node);
+            }
+        }
+        for (port, operand) in rewirings {
+            self.unlink(port);
+            orphans
+                .push(std::mem::replace(&mut self.dag[port.node].node.inputs[port.index], operand));
+            self.link(port);
+        }
+        for node in patch.removals {
+            orphans.extend(self.remove(node));
+        }
+        self.sweep(orphans);
+        Ok(())
+    }
+
+    /// Removes every pure node and every weight that nothing reads.
+    pub fn remove_dead_code(&mut self) {
+        let values = self.nodes().into_iter().map(|node| OutPort::first(node).into());
+        let weights = (0..self.weights.len()).map(|index| WeightId(index).into());
+        self.sweep(weights.chain(values).collect());
+    }
+
+    fn inherit(&mut self, old: OutPort, new: OutPort, is_new: bool) {
+        let (name, was) = (self.node(old.node).name.clone(), self.output(old).clone());
+        let heir = &mut self.dag[new.node].node;
+        let output = &mut heir.outputs[new.index];
+        output.pinned |= was.pinned;
+        if is_new {
+            output.example = output.example.take().or(was.example);
+            if heir.name.is_empty() {
+                heir.name = name;
+            }
+        }
+    }
+
+    fn insert_before(&mut self, anchor: NodeId, node: Node) -> NodeId {
+        let block = self.block_of(anchor);
+        loop {
+            let next = self.dag[anchor].rank;
+            let order = &mut self.blocks[block.0].order;
+            let previous = order.range(..next).next_back().map_or(0, |(rank, _)| *rank);
+            if next - previous > 1 {
+                return self.place(node, block, previous + (next - previous).div_ceil(16));
+            }
+            *order = (1..).map(|at| at * RANK_GAP).zip(order.values().copied()).collect();
+            order.iter().for_each(|(rank, id)| self.dag[*id].rank = *rank);
+        }
+    }
+
+    /// Returns what the node read.
+    fn remove(&mut self, node: NodeId) -> Vec<Operand> {
+        self.input_ports(node).for_each(|port| self.unlink(port));
+        let slot = &mut self.dag[node];
+        slot.removed = true;
+        self.blocks[slot.block.0].order.remove(&slot.rank);
+        std::mem::take(&mut slot.node.inputs)
+    }
+
+    fn sweep(&mut self, mut candidates: Vec<Operand>) {
+        while let Some(candidate) = candidates.pop() {
+            match candidate {
+                Operand::Value(OutPort { node, .. }) => {
+                    let unread = self.dag.neighbors(node).next().is_none();
+                    if unread && self.contains(node) && self.node(node).is_pure() {
+                        candidates.extend(self.remove(node));
+                    }
+                }
+                Operand::Weight(id) if self.weight_readers(id).is_empty() => {
+                    self.weights[id.0].weight.encoding = Encoding::Dense(tch::Tensor::from(0f32));
+                }
+                _ => {}
+            }
+        }
+    }
+}

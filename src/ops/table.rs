@@ -1,0 +1,138 @@
+//! The one table of operators. One that is not listed still imports, runs and exports: it stays
+//! float, and channel masks stop at it.
+
+use super::{Activation, Kind};
+use crate::libtorch::{Operator, Type};
+
+/// Parts of the language, and lowering's own two operators.
+pub(super) fn without_schema(name: &str) -> Option<Kind> {
+    Some(match name {
+        "prim::Param" => Kind::Input,
+        "prim::Return" => Kind::Output,
+        "prim::If" => Kind::If,
+        "prim::Loop" => Kind::Loop,
+        "prim::ListConstruct" | "prim::TupleConstruct" | "prim::DictConstruct" => Kind::Pack,
+        "prim::ListUnpack" | "prim::TupleUnpack" => Kind::Unpack,
+        "tchpress::quantize" => Kind::Quantize,
+        "tchpress::dequantize" => Kind::Dequantize,
+        _ => return None,
+    })
+}
+
+pub(super) fn kind_of(name: &str, overload: &str, schema: &Operator) -> Kind {
+    if name.starts_with("onednn::q") && name.ends_with("_pointwise") {
+        return Kind::IntegerKernel;
+    }
+    let takes_tensors = schema.arguments.first().is_some_and(|first| match &first.ty {
+        Type::List(item) => **item == Type::Tensor && name.contains("cat"),
+        ty => *ty == Type::Tensor,
+    });
+    if !takes_tensors || schema.arguments.iter().any(|argument| argument.written) {
+        return Kind::Unknown;
+    }
+    if name == "prim::device" {
+        return Kind::Size;
+    }
+    match name.strip_prefix("aten::").unwrap_or_default() {
+        "size" | "dim" | "numel" | "len" => Kind::Size,
+
+        "conv1d" | "conv2d" | "conv3d" if overload.is_empty() => Kind::Convolution,
+        "conv_transpose1d" | "conv_transpose2d" | "conv_transpose3d" => Kind::TransposedConvolution,
+        "linear" => Kind::Linear,
+        "embedding" => Kind::Embedding,
+        "matmul" | "mm" | "bmm" | "addmm" => Kind::MatMul,
+        "batch_norm" => Kind::BatchNorm,
+        "layer_norm" | "group_norm" | "instance_norm" | "rms_norm" => Kind::Norm,
+        "softmax" | "log_softmax" => Kind::Softmax,
+        "dropout" | "feature_dropout" | "alpha_dropout" | "feature_alpha_dropout" => Kind::Dropout,
+
+        "relu" => Kind::Activation(Activation::Relu),
+        "relu6" => Kind::Activation(Activation::Relu6),
+        "hardtanh" => Kind::Activation(Activation::Hardtanh),
+        "hardswish" => Kind::Activation(Activation::Hardswish),
+        "silu" => Kind::Activation(Activation::Silu),
+        "gelu" => Kind::Activation(Activation::Gelu),
+        "sigmoid" | "hardsigmoid" | "tanh" | "leaky_relu" | "elu" | "selu" | "celu" | "mish"
+        | "softplus" | "log_sigmoid" | "threshold" | "abs" | "neg" | "exp" | "erf" | "square"
+        | "sin" | "cos" => Kind::Activation(Activation::Other),
+        "clamp" | "clamp_min" | "clamp_max" if overload.is_empty() => {
+            Kind::Activation(Activation::Other)
+        }
+        "pow" if overload == "Tensor_Scalar" => Kind::Activation(Activation::Other),
+        "prelu" => Kind::PRelu,
+        "add" => Kind::Add,
+        "sub" | "rsub" => Kind::Subtract,
+        "mul" => Kind::Multiply,
+        "div" => Kind::Divide,
+
+        "max_pool1d" | "max_pool2d" | "max_pool3d" => Kind::MaxPool,
+        "avg_pool1d"
+        | "avg_pool2d"
+        | "avg_pool3d"
+        | "adaptive_avg_pool1d"
+        | "adaptive_avg_pool2d"
+        | "adaptive_avg_pool3d" => Kind::AveragePool,
+        "mean" if overload == "dim" => Kind::Mean,
+        "amax" | "amin" => Kind::Reduce,
+        "sum" if overload == "dim_IntList" => Kind::Reduce,
+        "upsample_nearest1d" | "upsample_nearest2d" | "upsample_nearest3d" => Kind::NearestResize,
+        "upsample_linear1d"
+        | "upsample_bilinear2d"
+        | "upsample_bicubic2d"
+        | "upsample_trilinear3d" => Kind::Interpolate,
+        "pad" | "constant_pad_nd" => Kind::Pad,
+
+        "contiguous" | "clone" | "detach" | "alias" => Kind::Identity,
+        "to" | "type_as" => Kind::Cast,
+        "view" if overload.is_empty() => Kind::Reshape,
+        "reshape" | "flatten" | "unflatten" | "squeeze" | "unsqueeze" => Kind::Reshape,
+        "permute" | "transpose" | "t" => Kind::Permute,
+        "pixel_shuffle" | "pixel_unshuffle" | "channel_shuffle" => Kind::Shuffle,
+        "slice" | "select" | "narrow" => Kind::Slice,
+        "chunk" | "split" | "split_with_sizes" | "unbind" => Kind::Split,
+        "cat" | "concat" | "concatenate" => Kind::Concat,
+
+        "fake_quantize_per_tensor_affine" if overload.is_empty() => Kind::FakeQuantize,
+        "fake_quantize_per_channel_affine" => Kind::FakeQuantize,
+        _ => Kind::Unknown,
+    }
+}
+
+/// Operators that can return an input although their schema does not say so.
+pub(super) fn aliases_undeclared(name: &str, kind: Kind, schema: &Operator) -> bool {
+    let generic = |ty: &Type| matches!(ty, Type::Any | Type::Other(_));
+    matches!(kind, Kind::Dropout | Kind::Cast)
+        || schema.results.iter().any(|result| generic(&result.ty))
+        || matches!(
+            name,
+            "aten::einsum"
+                | "aten::broadcast_tensors"
+                | "aten::meshgrid"
+                | "aten::atleast_1d"
+                | "aten::atleast_2d"
+                | "aten::atleast_3d"
+                | "aten::unsafe_chunk"
+                | "aten::unsafe_split"
+                | "aten::_unsafe_view"
+                | "aten::sum_to_size"
+        )
+}
+
+/// Operators outside `aten` and `prim` count too, since nothing is known of them.
+pub(super) fn reads_strides(name: &str) -> bool {
+    let is_ours =
+        ["aten::", "prim::", "onednn::", "quantized::"].iter().any(|p| name.starts_with(p));
+    !is_ours
+        || matches!(
+            name,
+            "aten::view"
+                | "aten::view_as"
+                | "aten::view_as_complex"
+                | "aten::as_strided"
+                | "aten::stride"
+                | "aten::is_contiguous"
+                | "aten::rand_like"
+                | "aten::randn_like"
+                | "aten::bernoulli"
+        )
+}
