@@ -4,3 +4,5 @@ mod libtorch;
 mod ops;
 mod encoding;
 mod graph;
+mod rewrite;
+mod runtime;

@@ -1,0 +1,71 @@
+//! The nodes after a layer that its integer kernel can take over.
+
+use super::FoldNorm;
+use crate::graph::{Graph, InPort, Layer, NodeId, OutPort};
+use crate::libtorch::Literal;
+use crate::ops::{Activation, Kind};
+
+/// A layer, then perhaps a BatchNorm that will be folded, an add, and an activation.
+#[derive(Clone, Debug)]
+pub(crate) struct FusedChain {
+    /// The add's input that does not come from the layer.
+    pub residual: Option<InPort>,
+    pub activation: Option<(NodeId, Activation)>,
+    /// From the layer to the last node.
+    pub nodes: Vec<NodeId>,
+}
+
+impl FusedChain {
+    /// The longest chain; it includes an add only if `with_add` allows.
+    pub fn find(graph: &Graph, layer: &Layer, with_add: bool) -> Option<Self> {
+        let fusion = layer.kernel_family()?.fusion();
+        let mut chain = Self { residual: None, activation: None, nodes: vec![layer.node] };
+        if FoldNorm::uses(graph, layer).is_some() {
+            chain.nodes.extend(graph.sole_reader(layer.node).map(|norm| norm.node));
+        }
+        while let Some(next) = graph.sole_reader(chain.last()) {
+            let node = graph.node(next.node);
+            match node.kind() {
+                Kind::Dropout if node.literal("train") == Some(&Literal::Bool(false)) => {}
+                Kind::Add if with_add && fusion.adds && chain.residual.is_none() => {
+                    let Some(residual) = plain_residual(graph, next) else { break };
+                    chain.residual = Some(residual);
+                }
+                Kind::Activation(activation)
+                    if fusion.takes(activation, chain.residual.is_some()) =>
+                {
+                    if node.inputs[1..].iter().all(|setting| setting.literal().is_some()) {
+                        chain.activation = Some((next.node, activation));
+                        chain.nodes.push(next.node);
+                    }
+                    break;
+                }
+                _ => break,
+            }
+            chain.nodes.push(next.node);
+        }
+        Some(chain)
+    }
+
+    pub fn last(&self) -> NodeId {
+        self.nodes[self.nodes.len() - 1]
+    }
+
+    pub fn output(&self) -> OutPort {
+        OutPort::first(self.last())
+    }
+}
+
+/// The other input of an add that neither broadcasts nor scales.
+fn plain_residual(graph: &Graph, own: InPort) -> Option<InPort> {
+    let other = InPort { node: own.node, index: 1usize.checked_sub(own.index)? };
+    let (a, b) = (graph.example(graph.operand(own))?, graph.example(graph.operand(other))?);
+    let is_plain = graph.node(own.node).literal("alpha")?.as_number()? == 1.0;
+    // A tensor made from weights alone keeps its batch size when the input's changes.
+    let source = graph.operand(other).value()?.node;
+    let follows_input =
+        graph.kind(source) == Kind::Input || !graph.sources_of(source, &INPUT_OR_LAYER).is_empty();
+    (is_plain && follows_input && (&a.shape, a.kind) == (&b.shape, b.kind)).then_some(other)
+}
+
+const INPUT_OR_LAYER: [Kind; 3] = [Kind::Input, Kind::Convolution, Kind::IntegerKernel];

@@ -1,0 +1,199 @@
+//! The interpreter.
+
+use super::{Hooks, InsertionPoint};
+use crate::encoding::fresh_copy;
+use crate::error::{Error, Result};
+use crate::graph::{BlockId, Graph, InPort, NodeId, Operand, OutPort, WeightId};
+use crate::libtorch::{Literal, Value};
+use crate::ops::Kind;
+use std::collections::HashMap;
+use tch::{Device, Tensor};
+
+pub(crate) struct Executor<'a> {
+    graph: &'a Graph,
+    body: BlockId,
+    device: Device,
+    hooks: &'a Hooks<'a>,
+    /// The values that nothing reads once a node has run.
+    expiring: HashMap<NodeId, Vec<OutPort>>,
+}
+
+/// A run that can be paused between nodes, and continued after weights have changed.
+#[derive(Default)]
+pub(crate) struct Frame {
+    values: HashMap<OutPort, Value>,
+    /// This run's copies of the weights that the model writes to.
+    state: HashMap<WeightId, Value>,
+    last_run: Option<NodeId>,
+}
+
+impl Frame {
+    /// The size of the live tensors.
+    pub fn bytes(&self) -> usize {
+        let tensors = self.values.values().flat_map(|value| value.tensors("").unwrap_or_default());
+        tensors.map(|(_, t)| t.numel() * t.f_kind().map_or(4, |k| k.elt_size_in_bytes())).sum()
+    }
+}
+
+impl<'a> Executor<'a> {
+    pub fn new(graph: &'a Graph, body: BlockId, device: Device, hooks: &'a Hooks<'a>) -> Self {
+        let mut expiring: HashMap<NodeId, Vec<OutPort>> = HashMap::new();
+        for node in graph.nodes_under(body) {
+            for port in graph.output_ports(node) {
+                let readers = graph.readers(port).into_iter();
+                let last = readers
+                    .filter_map(|reader| graph.enclosing(reader.node, graph.block_of(node)))
+                    .fold(node, |last, next| if graph.precedes(last, next) { next } else { last });
+                expiring.entry(last).or_default().push(port);
+            }
+        }
+        Self { graph, body, device, hooks, expiring }
+    }
+
+    pub fn run(&self, arguments: Vec<Value>) -> Result<Value> {
+        let results = self.run_block(&mut Frame::default(), self.body, arguments)?;
+        results.into_iter().next().ok_or_else(|| Error::internal("a method has no result"))
+    }
+
+    /// A run that has not yet done anything.
+    pub fn start(&self, arguments: Vec<Value>) -> Result<Frame> {
+        let mut frame = Frame::default();
+        self.bind(&mut frame, self.body, arguments)?;
+        Ok(frame)
+    }
+
+    /// Runs the method's nodes up to `stop`, which is left to do.
+    pub fn run_until(&self, frame: &mut Frame, stop: NodeId) -> Result<()> {
+        let remaining: Box<dyn Iterator<Item = NodeId>> = match frame.last_run {
+            Some(last) => Box::new(self.graph.nodes_after(last)),
+            None => Box::new(self.graph.nodes_in(self.body)),
+        };
+        for node in remaining.take_while(|node| self.graph.precedes(*node, stop)) {
+            self.step(frame, node)?;
+            frame.last_run = Some(node);
+        }
+        Ok(())
+    }
+
+    /// Runs up to and including `node`, and returns its first output.
+    pub fn run_through(&self, frame: &mut Frame, node: NodeId) -> Result<Value> {
+        self.run_until(frame, self.graph.nodes_after(node).next().unwrap_or(node))?;
+        let output = frame.values.get(&OutPort::first(node)).cloned();
+        output.ok_or_else(|| Error::internal("a run went past the node that was asked for"))
+    }
+
+    /// What `port` would read now, after its hooks.
+    pub fn read(&self, frame: &mut Frame, port: InPort) -> Result<Value> {
+        let value = match self.graph.operand(port) {
+            Operand::Value(source) => frame.values.get(source).cloned().ok_or_else(|| {
+                Error::internal(format!(
+                    "{} reads a lost value",
+                    self.graph.node(port.node).label()
+                ))
+            })?,
+            Operand::Weight(id) => self.weight(frame, *id)?,
+            // Tracing bakes in the device that it ran on.
+            Operand::Literal(Literal::Device(_)) => Value::device(self.device)?,
+            Operand::Literal(literal) => literal.to_value()?,
+        };
+        self.hooks.apply(InsertionPoint::Input(port), value)
+    }
+
+    fn weight(&self, frame: &mut Frame, id: WeightId) -> Result<Value> {
+        if let Some(state) = frame.state.get(&id) {
+            return Ok(state.clone());
+        }
+        let weight = self.graph.weight(id);
+        let tensor: Tensor = weight.encoding.decode()?;
+        if weight.pinned {
+            let copy = Value::from(&fresh_copy(&tensor, tensor.device())?);
+            return Ok(frame.state.entry(id).or_insert(copy).clone());
+        }
+        self.hooks.apply(InsertionPoint::Weight(id), Value::from(&tensor))
+    }
+
+    fn bind(&self, frame: &mut Frame, block: BlockId, arguments: Vec<Value>) -> Result<()> {
+        let inputs =
+            self.graph.nodes_in(block).take_while(|id| self.graph.kind(*id) == Kind::Input);
+        inputs
+            .zip(arguments)
+            .try_for_each(|(id, value)| self.store(frame, OutPort::first(id), value))
+    }
+
+    fn store(&self, frame: &mut Frame, port: OutPort, value: Value) -> Result<()> {
+        frame.values.insert(port, self.hooks.apply(InsertionPoint::Output(port), value)?);
+        Ok(())
+    }
+
+    fn run_block(
+        &self,
+        frame: &mut Frame,
+        block: BlockId,
+        arguments: Vec<Value>,
+    ) -> Result<Vec<Value>> {
+        self.bind(frame, block, arguments)?;
+        self.graph.nodes_in(block).try_fold(Vec::new(), |_, node| self.step(frame, node))
+    }
+
+    /// Returns the block's results if the node ends it.
+    fn step(&self, frame: &mut Frame, id: NodeId) -> Result<Vec<Value>> {
+        let node = self.graph.node(id);
+        let inputs = self.graph.input_ports(id).map(|port| self.read(frame, port));
+        let inputs = inputs.collect::<Result<Vec<Value>>>()?;
+        let mut results = Vec::new();
+        match node.kind() {
+            Kind::Input => {}
+            Kind::Output => results = inputs,
+            _ => {
+                let outputs = self.evaluate(frame, id, inputs)?;
+                for (port, value) in self.graph.output_ports(id).zip(outputs) {
+                    self.store(frame, port, value)?;
+                }
+            }
+        }
+        for port in self.expiring.get(&id).into_iter().flatten() {
+            frame.values.remove(port);
+        }
+        Ok(results)
+    }
+
+    fn evaluate(&self, frame: &mut Frame, id: NodeId, inputs: Vec<Value>) -> Result<Vec<Value>> {
+        let node = self.graph.node(id);
+        match node.kind() {
+            Kind::If => self.run_block(frame, node.blocks[usize::from(!inputs[0].bool()?)], vec![]),
+            Kind::Loop => {
+                let (trips, mut state) = (inputs[0].int()?, inputs[1..].to_vec());
+                // The state starts with the condition, in whose place the body takes the count.
+                for trip in 0..trips {
+                    if !state[0].bool()? {
+                        break;
+                    }
+                    state[0] = trip.into();
+                    state = self.run_block(frame, node.blocks[0], state)?;
+                }
+                Ok(state.split_off(1))
+            }
+            _ => Self::call(self.graph, id, inputs),
+        }
+    }
+
+    /// Computes a node that has no blocks from the values of its inputs.
+    pub fn call(graph: &Graph, id: NodeId, inputs: Vec<Value>) -> Result<Vec<Value>> {
+        let node = graph.node(id);
+        let outputs = match (node.kind(), node.op.schema()) {
+            (_, Some(schema)) => schema.call(inputs),
+            (Kind::Pack, _) => Value::container(&node.outputs[0].ty, inputs).map(|all| vec![all]),
+            (Kind::Unpack, _) => inputs[0].items(),
+            _ => Err(Error::internal(format!("{} cannot be run", node.op.name()))),
+        };
+        let outputs = outputs.map_err(|error| error.at(node.label()))?;
+        if outputs.len() != node.outputs.len() {
+            let (expected, found) = (node.outputs.len(), outputs.len());
+            return Err(Error::Torch(format!(
+                "{}: expected {expected} values, found {found}",
+                node.label()
+            )));
+        }
+        Ok(outputs)
+    }
+}

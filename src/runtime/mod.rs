@@ -1,0 +1,7 @@
+//! Runs a graph through libtorch, with hooks and autograd.
+
+mod executor;
+mod hooks;
+
+pub(crate) use executor::{Executor, Frame};
+pub(crate) use hooks::{Hooks, InsertionPoint};
