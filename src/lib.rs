@@ -6,3 +6,5 @@ mod encoding;
 mod graph;
 mod rewrite;
 mod runtime;
+mod data;
+mod import;

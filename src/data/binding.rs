@@ -1,0 +1,97 @@
+//! Which columns of a dataset make which arguments of a method.
+
+use super::column::Column;
+use super::example::positional_name;
+use crate::error::Result;
+use crate::libtorch::{Argument, Literal, Signature, Type, Value};
+use tch::Tensor;
+
+pub(super) const LABELS: &str = "labels";
+
+pub(super) enum Binding {
+    Column(usize),
+    Literal(Literal),
+    Container(Type, Vec<Binding>),
+}
+
+impl Binding {
+    /// One binding per argument, or what is missing.
+    pub fn all(signature: &Signature, columns: &[Column]) -> Result<Vec<Self>, String> {
+        let required: Vec<&Argument> =
+            signature.arguments.iter().filter(|a| a.default.is_none()).collect();
+        let inputs: Vec<usize> =
+            (0..columns.len()).filter(|at| columns[*at].name != LABELS).collect();
+        let bind = |(position, argument): (usize, &Argument)| {
+            let is_only =
+                required.len() == 1 && argument.default.is_none() && argument.ty == Type::Tensor;
+            let lone = (is_only && inputs.len() == 1).then(|| Self::Column(inputs[0]));
+            Self::find(&argument.name, &argument.ty, columns)
+                .or_else(|| Self::find(&positional_name(position), &argument.ty, columns))
+                .or(lone)
+                .or_else(|| argument.default.clone().map(Self::Literal))
+                .or_else(|| {
+                    matches!(argument.ty, Type::Optional(_)).then_some(Self::Literal(Literal::None))
+                })
+                .ok_or_else(|| {
+                    let names: Vec<&str> =
+                        columns.iter().map(|column| column.name.as_str()).collect();
+                    let Argument { name, ty, .. } = argument;
+                    format!(
+                        "the model needs `{name}` ({ty}), but the tensors are: {}",
+                        names.join(", ")
+                    )
+                })
+        };
+        signature.arguments.iter().enumerate().map(bind).collect()
+    }
+
+    fn find(name: &str, ty: &Type, columns: &[Column]) -> Option<Self> {
+        let child =
+            |key: &dyn std::fmt::Display, ty| Self::find(&format!("{name}.{key}"), ty, columns);
+        let items: Vec<Self> = match ty {
+            Type::Tensor => return columns.iter().position(|c| c.name == name).map(Self::Column),
+            Type::Optional(inner) => return Self::find(name, inner, columns),
+            Type::List(item) => (0..).map_while(|index| child(&index, item)).collect(),
+            Type::Tuple { items, fields, .. } => {
+                let item = |(index, ty): (usize, _)| {
+                    child(&index, ty).or_else(|| child(&fields.get(index)?, ty))
+                };
+                items.iter().enumerate().map(item).collect::<Option<_>>()?
+            }
+            Type::Dict(key, value) if **key == Type::Str => {
+                let rests =
+                    columns.iter().filter_map(|c| c.name.strip_prefix(name)?.strip_prefix('.'));
+                let nested = **value != Type::Tensor;
+                let mut keys: Vec<&str> = rests
+                    .map(|rest| rest.split('.').next().filter(|_| nested).unwrap_or(rest))
+                    .collect();
+                keys.dedup();
+                let entry = |key: &str| {
+                    Some([Self::Literal(Literal::Str(key.to_owned())), child(&key, value)?])
+                };
+                keys.into_iter().filter_map(entry).flatten().collect()
+            }
+            _ => return None,
+        };
+        (!items.is_empty()).then(|| Self::Container(ty.clone(), items))
+    }
+
+    pub fn uses(&self, column: usize) -> bool {
+        match self {
+            Self::Column(own) => *own == column,
+            Self::Literal(_) => false,
+            Self::Container(_, items) => items.iter().any(|item| item.uses(column)),
+        }
+    }
+
+    pub fn value(&self, read: &dyn Fn(usize) -> Result<Tensor>) -> Result<Value> {
+        match self {
+            Self::Column(column) => Ok(Value::from(&read(*column)?)),
+            Self::Literal(literal) => literal.to_value(),
+            Self::Container(ty, items) => Value::container(
+                ty,
+                items.iter().map(|item| item.value(read)).collect::<Result<_>>()?,
+            ),
+        }
+    }
+}

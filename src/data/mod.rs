@@ -1,0 +1,12 @@
+//! Data files to calls of a model.
+
+mod binding;
+mod column;
+mod dataset;
+mod example;
+mod feed;
+mod safetensors_file;
+
+pub use dataset::Dataset;
+pub(crate) use example::InputSpec;
+pub(crate) use feed::{Batch, Feed};

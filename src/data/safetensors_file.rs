@@ -1,0 +1,73 @@
+//! The header of a safetensors file, as columns.
+
+use super::column::{Column, Storage};
+use crate::error::{Error, Result};
+use safetensors::tensor::{Dtype, Metadata};
+use std::fs::File;
+use std::io::Read;
+use std::path::Path;
+use std::sync::{Arc, Mutex};
+use tch::Kind;
+
+/// The format's own limit.
+const MAX_HEADER_BYTES: u64 = 100_000_000;
+
+pub(super) fn read_columns(path: &Path) -> Result<Vec<Column>> {
+    read(path).map_err(|reason| Error::file(path, reason))
+}
+
+fn read(path: &Path) -> Result<Vec<Column>, Box<dyn std::error::Error>> {
+    let mut file = File::open(path)?;
+    if file.metadata()?.is_dir() {
+        return Err("this is a folder, not a safetensors file".into());
+    }
+    let file_bytes = file.metadata()?.len();
+    if file_bytes == 0 {
+        return Err("the file is empty".into());
+    }
+    let foreign = "this is not a safetensors file; write one with safetensors.torch.save_file";
+    let truncated = "the file is truncated; copy or save it again";
+    let mut length = [0; 8];
+    file.read_exact(&mut length).map_err(|_| foreign)?;
+    let header_bytes = u64::from_le_bytes(length);
+    if header_bytes > MAX_HEADER_BYTES {
+        return Err(foreign.into());
+    }
+    let mut header = vec![0; header_bytes as usize];
+    file.read_exact(&mut header).map_err(|_| truncated)?;
+    let metadata: Metadata = serde_json::from_slice(&header)
+        .map_err(|error| format!("its safetensors header is invalid: {error}"))?;
+    let start = 8 + header_bytes;
+    if file_bytes - start < metadata.data_len() as u64 {
+        return Err(truncated.into());
+    }
+
+    let file = Arc::new(Mutex::new(file));
+    let mut columns = Vec::new();
+    for (name, info) in metadata.tensors() {
+        let kind = kind_of(info.dtype)
+            .ok_or_else(|| format!("`{name}` has the unsupported type {:?}", info.dtype))?;
+        let shape = info.shape.iter().map(|size| i64::try_from(*size)).collect::<Result<_, _>>()?;
+        let storage =
+            Storage::File { file: file.clone(), offset: start + info.data_offsets.0 as u64 };
+        columns.push(Column { name, shape, kind, storage });
+    }
+    columns.sort_by(|a, b| a.name.cmp(&b.name));
+    Ok(columns)
+}
+
+fn kind_of(dtype: Dtype) -> Option<Kind> {
+    Some(match dtype {
+        Dtype::BOOL => Kind::Bool,
+        Dtype::U8 => Kind::Uint8,
+        Dtype::I8 => Kind::Int8,
+        Dtype::I16 => Kind::Int16,
+        Dtype::I32 => Kind::Int,
+        Dtype::I64 => Kind::Int64,
+        Dtype::F16 => Kind::Half,
+        Dtype::BF16 => Kind::BFloat16,
+        Dtype::F32 => Kind::Float,
+        Dtype::F64 => Kind::Double,
+        _ => return None,
+    })
+}

@@ -1,0 +1,132 @@
+//! Stores weights that the model computes from other weights: a transpose, a cast, `weight_norm`.
+
+use crate::encoding::{Encoding, TensorIdentity};
+use crate::error::Result;
+use crate::graph::{Graph, InPort, NodeId, Operand, OutPort, Patch, Weight, WeightId};
+use crate::libtorch::Value;
+use crate::ops::Kind;
+use crate::runtime::Executor;
+use std::collections::{HashMap, HashSet};
+
+/// The nodes whose results are the same in every run.
+pub(super) struct StaticValues(HashSet<NodeId>);
+
+impl StaticValues {
+    pub fn find(graph: &Graph) -> Self {
+        let mut found = Self(HashSet::new());
+        for id in graph.nodes() {
+            let node = graph.node(id);
+            let is_repeatable = node.is_pure() && !node.op.is_random() && !node.inputs.is_empty();
+            let is_written = node.outputs.iter().any(|output| output.pinned);
+            if is_repeatable && !is_written && node.inputs.iter().all(|i| found.contains(graph, i))
+            {
+                found.0.insert(id);
+            }
+        }
+        found
+    }
+
+    pub fn contains(&self, graph: &Graph, operand: &Operand) -> bool {
+        !graph.is_pinned(operand) && operand.value().is_none_or(|port| self.0.contains(&port.node))
+    }
+}
+
+/// Folds what layers and norms take as weights, and per-channel constants. Anything else that is
+/// static stays computed, since it may be far larger than its sources.
+pub(super) fn fold(graph: &mut Graph) -> Result<()> {
+    let statics = StaticValues::find(graph);
+    let mut stored: HashMap<String, WeightId> = HashMap::new();
+    for id in graph.nodes().into_iter().filter(|id| !statics.0.contains(id)) {
+        for port in graph.input_ports(id) {
+            let operand = graph.operand(port);
+            let is_due = statics.contains(graph, operand) && is_worth_storing(graph, port);
+            let Some(source) = operand.value().filter(|_| is_due) else { continue };
+            let Some(derived) = derive(graph, source)? else { continue };
+            let mut patch = Patch::before(graph, id);
+            // The same expression twice gives one weight, so shared layers stay shared.
+            let known =
+                stored.get(&derived.key).filter(|id| !graph.weight_readers(**id).is_empty());
+            let weight = match derived.unchanged.or(known.copied()) {
+                Some(existing) => existing.into(),
+                None => patch.add_weight(derived.weight),
+            };
+            stored.extend(weight.weight().map(|id| (derived.key, id)));
+            patch.set_input(port, weight);
+            graph.apply(patch)?;
+        }
+    }
+    Ok(())
+}
+
+fn is_worth_storing(graph: &Graph, port: InPort) -> bool {
+    match graph.kind(port.node) {
+        Kind::Embedding => port.index == 0,
+        Kind::BatchNorm | Kind::Norm | Kind::PRelu => port.index > 0,
+        kind if Kind::LAYERS.contains(&kind) => port.index > 0,
+        Kind::Add | Kind::Subtract | Kind::Multiply | Kind::Divide => {
+            let shape = graph.shape(graph.operand(port));
+            shape.is_some_and(|shape| shape.iter().filter(|size| **size > 1).count() == 1)
+        }
+        _ => false,
+    }
+}
+
+struct Derived {
+    weight: Weight,
+    /// Spells out the whole computation.
+    key: String,
+    /// The source, if the computation turns out to return it as it is.
+    unchanged: Option<WeightId>,
+}
+
+fn derive(graph: &Graph, target: OutPort) -> Result<Option<Derived>> {
+    let (mut nodes, mut pending) = (vec![target.node], vec![target.node]);
+    while let Some(id) = pending.pop() {
+        for source in graph.node(id).inputs.iter().filter_map(Operand::value) {
+            if !nodes.contains(&source.node) {
+                nodes.push(source.node);
+                pending.push(source.node);
+            }
+        }
+    }
+    let order: HashMap<NodeId, usize> = graph.nodes().into_iter().zip(0..).collect();
+    nodes.sort_by_key(|id| order[id]);
+
+    let (mut values, mut sources, mut key) = (HashMap::new(), Vec::new(), String::new());
+    for &id in &nodes {
+        key += graph.node(id).op.full_name();
+        let mut inputs = Vec::new();
+        for input in &graph.node(id).inputs {
+            key += &match input.value() {
+                Some(port) => {
+                    format!(" {:?}.{}", nodes.iter().position(|n| *n == port.node), port.index)
+                }
+                None => format!(" {input:?}"),
+            };
+            inputs.push(match input {
+                Operand::Value(port) => Value::clone(&values[port]),
+                Operand::Literal(literal) => literal.to_value()?,
+                Operand::Weight(weight) => {
+                    sources.push(*weight);
+                    Value::from(&graph.weight(*weight).encoding.decode()?)
+                }
+            });
+        }
+        values.extend(graph.output_ports(id).zip(Executor::call(graph, id, inputs)?));
+    }
+    key += &target.index.to_string();
+
+    let Some(tensor) = values.get(&target).and_then(Value::as_tensor) else { return Ok(None) };
+    let identity = TensorIdentity::of(&tensor)?;
+    let unchanged = sources.iter().copied().find(|id| match &graph.weight(*id).encoding {
+        Encoding::Dense(source) => TensorIdentity::of(source).is_ok_and(|other| other == identity),
+        Encoding::Integer(_) => false,
+    });
+    let largest =
+        sources.iter().map(|id| graph.weight(*id)).max_by_key(|w| w.encoding.element_count());
+    let step = graph.node(target.node).op.name().rsplit("::").next().unwrap_or_default();
+    let name = format!("{step}({})", largest.map_or("", |weight| &weight.name));
+    let is_parameter = sources.iter().any(|id| graph.weight(*id).is_parameter);
+    let weight = Weight { is_parameter, ..Weight::parameter(name, tensor.f_contiguous()?) };
+    Ok(Some(Derived { weight, key, unchanged }))
+}

@@ -1,0 +1,183 @@
+//! Rules that give one computation one spelling.
+
+use super::constants::StaticValues;
+use crate::error::Result;
+use crate::graph::{Graph, InPort, Node, Operand, OutPort, Patch};
+use crate::libtorch::Literal;
+use crate::ops::Kind;
+use crate::rewrite::{Match, Pattern, Rule};
+
+/// `conv2d` and so on, for the general operators that tracing records.
+pub(super) fn convolution_name(node: &Node) -> Option<String> {
+    let transposed = match node.op.name() {
+        "aten::_convolution" | "aten::convolution" => node.literal("transposed")?.as_bool()?,
+        "aten::_convolution_mode" => false,
+        _ => return None,
+    };
+    let axes = node.literal("stride")?.as_ints()?.len();
+    Some(format!("conv{}{axes}d", if transposed { "_transpose" } else { "" }))
+}
+
+pub(super) struct NameConvolution;
+
+impl Rule for NameConvolution {
+    fn name(&self) -> &str {
+        "name convolutions"
+    }
+
+    fn pattern(&self) -> Pattern {
+        Pattern::when(|node| {
+            convolution_name(node).is_some()
+                || node.op.name().starts_with("aten::conv")
+                    && node.op.full_name().ends_with("d.padding")
+        })
+    }
+
+    fn rewrite(&self, graph: &Graph, found: &Match) -> Result<Option<Patch>> {
+        let node = graph.node(found.root());
+        let Some(weight) = graph.shape(&node.inputs[1]).filter(|shape| shape.len() > 2) else {
+            return Ok(None);
+        };
+        let axes = weight.len() - 2;
+        let name = match (node.literal("transposed").and_then(Literal::as_bool), axes) {
+            (Some(true), 1) => "aten::conv_transpose1d".to_owned(),
+            (Some(true), _) => format!("aten::conv_transpose{axes}d.input"),
+            _ => format!("aten::conv{axes}d"),
+        };
+        let op = crate::ops::Op::find(&name)?;
+        let inputs = op.arguments().iter().map(|argument| node.argument(&argument.name).cloned());
+        let Some(mut inputs) = inputs.collect::<Option<Vec<Operand>>>() else { return Ok(None) };
+
+        let mut patch = Patch::before(graph, found.root());
+        if let Some(mode) = node.literal("padding").and_then(Literal::as_str) {
+            let Some(dilation) = node.literal("dilation").and_then(Literal::as_ints) else {
+                return Ok(None);
+            };
+            let reach = weight[2..].iter().zip(dilation.iter().cycle()).map(|(k, d)| (k - 1) * d);
+            let total: Vec<i64> =
+                reach.map(|reach| if mode == "same" { reach } else { 0 }).collect();
+            inputs[op.require_position("padding")?] =
+                total.iter().map(|t| t / 2).collect::<Vec<_>>().into();
+            if total.iter().any(|total| total % 2 == 1) {
+                let extra: Vec<i64> = total.iter().rev().flat_map(|total| [0, total % 2]).collect();
+                let mut example = graph.example(&inputs[0]).cloned();
+                let sizes = example.iter_mut().flat_map(|example| example.shape.iter_mut().rev());
+                sizes.zip(total.iter().rev()).for_each(|(size, total)| *size += total % 2);
+                inputs[0] =
+                    patch.call("aten::constant_pad_nd", [inputs[0].clone(), extra.into()])?;
+                patch.describe(&inputs[0], example.as_ref());
+            }
+        }
+        let named = patch.call(&name, inputs)?;
+        patch.replace(OutPort::first(found.root()), named);
+        Ok(Some(patch))
+    }
+}
+
+/// `view` fails on the channels-last tensors that integer kernels give; `reshape` does not.
+pub(super) struct ViewToReshape;
+
+impl Rule for ViewToReshape {
+    fn name(&self) -> &str {
+        "view to reshape"
+    }
+
+    fn pattern(&self) -> Pattern {
+        Pattern::when(|node| node.op.full_name() == "aten::view" && !node.outputs[0].pinned)
+    }
+
+    fn rewrite(&self, graph: &Graph, found: &Match) -> Result<Option<Patch>> {
+        let mut patch = Patch::before(graph, found.root());
+        let reshaped = patch.call("aten::reshape", graph.node(found.root()).inputs.clone())?;
+        patch.replace(OutPort::first(found.root()), reshaped);
+        Ok(Some(patch))
+    }
+}
+
+/// A product with a fixed matrix is a linear layer, however it is written.
+pub(super) struct MatMulToLinear(StaticValues);
+
+impl MatMulToLinear {
+    pub fn new(graph: &Graph) -> Self {
+        Self(StaticValues::find(graph))
+    }
+}
+
+impl Rule for MatMulToLinear {
+    fn name(&self) -> &str {
+        "matmul to linear"
+    }
+
+    fn pattern(&self) -> Pattern {
+        Pattern::named(&["aten::matmul", "aten::mm", "aten::addmm"])
+    }
+
+    fn rewrite(&self, graph: &Graph, found: &Match) -> Result<Option<Patch>> {
+        let node = graph.node(found.root());
+        let is_one =
+            |operand: &Operand| operand.literal().and_then(Literal::as_number) == Some(1.0);
+        let (input, matrix, bias) = match node.inputs.as_slice() {
+            [input, matrix] => (input, matrix, &Operand::NONE),
+            [bias, input, matrix, beta, alpha] if is_one(beta) && is_one(alpha) => {
+                (input, matrix, bias)
+            }
+            _ => return Ok(None),
+        };
+        let Some(&[_, width]) = graph.shape(matrix).as_deref() else { return Ok(None) };
+        let is_static = |operand| self.0.contains(graph, operand);
+        let bias_fits =
+            *bias == Operand::NONE || is_static(bias) && graph.shape(bias) == Some(vec![width]);
+        if node.kind() != Kind::MatMul || is_static(input) || !is_static(matrix) || !bias_fits {
+            return Ok(None);
+        }
+        let mut patch = Patch::before(graph, found.root());
+        let weight = match transposed_source(graph, matrix) {
+            Some(source) => source,
+            None => patch.call("aten::t", [matrix.clone()])?,
+        };
+        let linear = patch.call("aten::linear", [input.clone(), weight, bias.clone()])?;
+        patch.replace(OutPort::first(found.root()), linear);
+        Ok(Some(patch))
+    }
+}
+
+/// Reading through the transpose keeps a tied weight tied.
+fn transposed_source(graph: &Graph, matrix: &Operand) -> Option<Operand> {
+    let node = graph.node(matrix.value()?.node);
+    let axis = |name| node.literal(name).and_then(Literal::as_int).map(|axis| axis.rem_euclid(2));
+    let swaps = match node.op.name() {
+        "aten::t" | "aten::numpy_T" | "aten::mT" => true,
+        "aten::transpose" => axis("dim0")? != axis("dim1")?,
+        "aten::permute" => node.literal("dims")?.as_ints()?.first()?.rem_euclid(2) == 1,
+        _ => false,
+    };
+    swaps.then(|| node.inputs[0].clone())
+}
+
+/// For a model that was saved in training mode.
+pub(super) struct SwitchToEval;
+
+impl Rule for SwitchToEval {
+    fn name(&self) -> &str {
+        "switch to eval mode"
+    }
+
+    fn pattern(&self) -> Pattern {
+        Pattern::when(|node| {
+            let has_statistics = node.argument("running_mean").and_then(Operand::weight).is_some();
+            let twin_kind = node.op.functional_twin().map_or(node.kind(), |twin| twin.kind());
+            twin_kind == Kind::Dropout || node.kind() == Kind::BatchNorm && has_statistics
+        })
+    }
+
+    fn rewrite(&self, graph: &Graph, found: &Match) -> Result<Option<Patch>> {
+        let node = graph.node(found.root());
+        let flag = node.op.position("train").or(node.op.position("training"));
+        let Some(index) = flag.filter(|index| node.inputs[*index] == true.into()) else {
+            return Ok(None);
+        };
+        let mut patch = Patch::before(graph, found.root());
+        patch.set_input(InPort { node: found.root(), index }, false.into());
+        Ok(Some(patch))
+    }
+}
