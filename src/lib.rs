@@ -8,3 +8,5 @@ mod rewrite;
 mod runtime;
 mod data;
 mod import;
+mod metrics;
+mod summary;

@@ -1,0 +1,177 @@
+//! Accuracy against labels, and fidelity to a reference model.
+
+use super::Noise;
+use crate::error::{Error, Result};
+use tch::{Device, Kind, Tensor};
+
+/// PyTorch's label for a position that is not scored.
+const IGNORED_LABEL: i64 = -100;
+
+#[derive(Clone, Copy, Debug, Default)]
+struct Mean {
+    total: f64,
+    count: f64,
+}
+
+impl Mean {
+    fn add(&mut self, values: &Tensor) -> Result<()> {
+        self.total += values.f_sum(Kind::Double)?.f_double_value(&[])?;
+        self.count += values.numel() as f64;
+        Ok(())
+    }
+
+    fn value(self) -> Option<f64> {
+        (self.count > 0.0).then(|| self.total / self.count)
+    }
+}
+
+/// Each figure is absent where the outputs or labels do not give it a meaning.
+#[derive(Debug, Default)]
+pub(crate) struct Scores {
+    accuracy: Mean,
+    reference_accuracy: Mean,
+    agreement: Mean,
+    divergence: Mean,
+    noise: Option<Noise>,
+}
+
+impl Scores {
+    pub fn add(
+        &mut self,
+        output: &Tensor,
+        reference: Option<&Tensor>,
+        labels: Option<&Tensor>,
+    ) -> Result<()> {
+        if let Some(reference) = reference {
+            if reference.size() != output.size() {
+                let (own, other) = (output.size(), reference.size());
+                return Err(Error::Model(format!(
+                    "the two models' outputs differ in shape: {own:?} and {other:?}"
+                )));
+            }
+            self.noise.get_or_insert_default().add(reference, output)?;
+        }
+        let labels = labels.filter(|labels| are_classes_of(labels, output));
+        let Some(scores) = class_scores(output, labels.is_some())? else { return Ok(()) };
+        let reference = reference.map(|r| class_scores(r, labels.is_some())).transpose()?.flatten();
+        if let Some(labels) = labels {
+            self.accuracy.add(&hits(&scores, labels)?)?;
+            if let Some(reference) = &reference {
+                self.reference_accuracy.add(&hits(reference, labels)?)?;
+            }
+        }
+        if let Some(reference) = &reference {
+            self.agreement
+                .add(&scores.f_argmax(1, false)?.f_eq_tensor(&reference.f_argmax(1, false)?)?)?;
+            self.divergence.add(&divergences(reference, &scores)?)?;
+        }
+        Ok(())
+    }
+
+    pub fn accuracy(&self) -> Option<f64> {
+        self.accuracy.value()
+    }
+
+    pub fn reference_accuracy(&self) -> Option<f64> {
+        self.reference_accuracy.value()
+    }
+
+    pub fn agreement(&self) -> Option<f64> {
+        self.agreement.value()
+    }
+
+    pub fn kl_divergence(&self) -> Option<f64> {
+        self.divergence.value()
+    }
+
+    pub fn snr_db(&self) -> Option<f64> {
+        self.noise.map(Noise::decibels)
+    }
+}
+
+fn are_classes_of(labels: &Tensor, output: &Tensor) -> bool {
+    let width = output.size().last().map_or(1, |width| *width as usize);
+    labels.f_is_floating_point().is_ok_and(|is_float| !is_float)
+        && labels.numel() * width == output.numel()
+}
+
+/// One row of scores per prediction, if the last axis can be read as classes.
+fn class_scores(output: &Tensor, has_labels: bool) -> Result<Option<Tensor>> {
+    let width = output.size().last().copied().unwrap_or(1);
+    let has_rows = output.dim() == 2 || output.dim() > 2 && has_labels;
+    if !has_rows || width < 2 || !output.f_is_floating_point()? {
+        return Ok(None);
+    }
+    Ok(Some(output.f_to_device(Device::Cpu)?.f_to_kind(Kind::Double)?.f_reshape([-1, width])?))
+}
+
+fn hits(scores: &Tensor, labels: &Tensor) -> Result<Tensor> {
+    let labels = labels.f_to_device(Device::Cpu)?.f_to_kind(Kind::Int64)?.f_reshape([-1])?;
+    let (scored, classes) = (labels.f_ne(IGNORED_LABEL)?, scores.size()[1]);
+    let stray = labels.f_masked_select(
+        &labels.f_lt(0)?.f_logical_or(&labels.f_ge(classes)?)?.f_logical_and(&scored)?,
+    )?;
+    if stray.numel() > 0 {
+        let label = stray.f_int64_value(&[0])?;
+        return Err(Error::Data(format!(
+            "a label is {label}, but the model has {classes} classes"
+        )));
+    }
+    Ok(scores.f_argmax(1, false)?.f_eq_tensor(&labels)?.f_masked_select(&scored)?)
+}
+
+/// KL(reference ‖ other) for each row. Rows are logits, unless the reference's are distributions.
+fn divergences(reference: &Tensor, other: &Tensor) -> Result<Tensor> {
+    let sums = reference.f_sum_dim_intlist(1, false, Kind::Double)?;
+    let are_probabilities = reference.f_min()?.f_double_value(&[])? >= 0.0
+        && sums.f_sub_scalar(1)?.f_abs()?.f_max()?.f_double_value(&[])? < 1e-3;
+    let logs = |rows: &Tensor| {
+        let logits = if are_probabilities {
+            rows.f_clamp_min(1e-30)?.f_log()?
+        } else {
+            rows.f_clamp_min(-1e30)?
+        };
+        logits.f_log_softmax(1, Kind::Double)
+    };
+    let (p, q) = (logs(reference)?, logs(other)?);
+    Ok(p.f_exp()?.f_mul(&p.f_sub(&q)?)?.f_sum_dim_intlist(1, false, Kind::Double)?)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use rstest::rstest;
+
+    fn rows(values: &[f64]) -> Tensor {
+        Tensor::from_slice(values).view([-1, 2])
+    }
+
+    #[rstest]
+    fn known_scores(#[values(true, false)] as_logits: bool) {
+        let (mut reference, mut output) =
+            (rows(&[0.8, 0.2, 0.6, 0.4]), rows(&[0.8, 0.2, 0.4, 0.6]));
+        if as_logits {
+            (reference, output) = (reference.log() + 3.0, output.log() - 1.0);
+        }
+        let mut scores = Scores::default();
+        scores.add(&output, Some(&reference), Some(&Tensor::from_slice(&[0i64, 0]))).unwrap();
+
+        assert_eq!(scores.accuracy(), Some(0.5));
+        assert_eq!(scores.reference_accuracy(), Some(1.0));
+        assert_eq!(scores.agreement(), Some(0.5));
+        assert!((scores.kl_divergence().unwrap() - 0.1 * 1.5f64.ln()).abs() < 1e-9);
+    }
+
+    #[test]
+    fn an_output_of_width_one_gets_only_a_noise_ratio() {
+        let output = Tensor::from_slice(&[1.0, 2.0]).view([2, 1]);
+        let mut scores = Scores::default();
+        scores.add(&(&output * 1.1), Some(&output), Some(&Tensor::from_slice(&[0i64, 0]))).unwrap();
+
+        assert_eq!(
+            (scores.accuracy(), scores.agreement(), scores.kl_divergence()),
+            (None, None, None)
+        );
+        assert!((scores.snr_db().unwrap() - 20.0).abs() < 1e-6);
+    }
+}

@@ -1,0 +1,71 @@
+//! Scores and timings.
+
+use serde::Serialize;
+
+/// A model's scores on its first output. A figure is absent where it has no meaning: without
+/// labels, without a reference model, or for an output that is not a row of class scores.
+#[derive(Clone, Debug, Serialize)]
+pub struct Evaluation {
+    pub(crate) samples: usize,
+    pub(crate) output: String,
+    pub(crate) accuracy: Option<f64>,
+    pub(crate) reference_accuracy: Option<f64>,
+    pub(crate) agreement: Option<f64>,
+    pub(crate) kl_divergence: Option<f64>,
+    pub(crate) snr_db: Option<f64>,
+}
+
+impl Evaluation {
+    /// Top-1 accuracy, from 0 to 1.
+    pub fn accuracy(&self) -> Option<f64> {
+        self.accuracy
+    }
+
+    /// The reference model's top-1 accuracy.
+    pub fn reference_accuracy(&self) -> Option<f64> {
+        self.reference_accuracy
+    }
+
+    /// The share of predictions that equal the reference model's.
+    pub fn agreement(&self) -> Option<f64> {
+        self.agreement
+    }
+
+    /// The mean of KL(reference ‖ model), in nats.
+    pub fn kl_divergence(&self) -> Option<f64> {
+        self.kl_divergence
+    }
+
+    /// The reference's output over the difference from it, in decibels; 300 for no difference.
+    pub fn snr_db(&self) -> Option<f64> {
+        self.snr_db
+    }
+}
+
+/// The latencies of several models, taken in turns in one run.
+#[derive(Clone, Debug, Serialize)]
+pub struct Benchmark {
+    pub(crate) threads: i32,
+    pub(crate) timings: Vec<Timing>,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub(crate) struct Timing {
+    pub model: String,
+    #[serde(skip)]
+    pub position: usize,
+    pub file_bytes: u64,
+    pub batch_size: usize,
+    pub latency_ms: f64,
+    /// The first model's latency over this one's.
+    pub speedup: f64,
+}
+
+impl Benchmark {
+    /// The median latency of the model at `position` in the list that was timed.
+    pub fn latency_ms(&self, position: usize, batch_size: usize) -> Option<f64> {
+        let found =
+            self.timings.iter().find(|t| (t.position, t.batch_size) == (position, batch_size));
+        found.map(|timing| timing.latency_ms)
+    }
+}

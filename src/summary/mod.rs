@@ -1,0 +1,72 @@
+//! Plain data about a run. `views` turns it into text and JSON.
+
+mod measurements;
+mod plan;
+mod progress;
+
+pub(crate) use measurements::Timing;
+pub use measurements::{Benchmark, Evaluation};
+pub use plan::Inspection;
+pub(crate) use plan::{Counts, Decision, LayerReport, Plan, QuantizerReport};
+pub use progress::Progress;
+pub(crate) use progress::Reporter;
+
+use serde::Serialize;
+
+/// What compressing a model did, measured on the exported file.
+#[derive(Clone, Debug, Serialize)]
+pub struct Summary {
+    pub(crate) model: String,
+    pub(crate) export: &'static str,
+    pub(crate) before: Figures,
+    pub(crate) after: Figures,
+    pub(crate) latency_batch_size: usize,
+    /// Which data the evaluation used: `validation`, `calibration` or `example`.
+    pub(crate) evaluated_on: &'static str,
+    pub(crate) evaluation: Evaluation,
+    pub(crate) verification: Verification,
+    #[serde(flatten)]
+    pub(crate) plan: Plan,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub(crate) struct Figures {
+    pub file_bytes: u64,
+    pub latency_ms: f64,
+    pub accuracy: Option<f64>,
+    #[serde(flatten)]
+    pub counts: Counts,
+}
+
+/// How close the export came to the simulation, for the output that was nearest its floor.
+#[derive(Clone, Debug, Serialize)]
+pub(crate) struct Verification {
+    pub batch_sizes: Vec<usize>,
+    pub snr_db: f64,
+    pub floor_db: Option<f64>,
+}
+
+impl Summary {
+    /// The size of the exported file over that of the original.
+    pub fn size_ratio(&self) -> f64 {
+        self.after.file_bytes as f64 / self.before.file_bytes as f64
+    }
+
+    /// The exported model against the original, on the validation data if there was any, and
+    /// otherwise on the data at hand.
+    pub fn evaluation(&self) -> &Evaluation {
+        &self.evaluation
+    }
+}
+
+/// `report` as a JSON object whose first key is the format's version.
+pub(crate) fn versioned_json(report: &impl Serialize) -> String {
+    #[derive(Serialize)]
+    struct Versioned<T> {
+        format_version: u32,
+        #[serde(flatten)]
+        report: T,
+    }
+    // Plain data whose keys are all strings cannot fail to serialize.
+    serde_json::to_string_pretty(&Versioned { format_version: 1, report }).unwrap_or_default()
+}

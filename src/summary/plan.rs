@@ -1,0 +1,80 @@
+//! A model's layers, and what was decided for each.
+
+use serde::Serialize;
+
+/// A model's structure, and what a config would do to it.
+#[derive(Clone, Debug, Serialize)]
+pub struct Inspection {
+    pub(crate) model: String,
+    pub(crate) class_name: String,
+    pub(crate) signature: String,
+    pub(crate) example: Vec<String>,
+    pub(crate) file_bytes: u64,
+    pub(crate) nodes: usize,
+    #[serde(flatten)]
+    pub(crate) counts: Counts,
+    pub(crate) first_layers: Vec<String>,
+    pub(crate) last_layers: Vec<String>,
+    #[serde(flatten)]
+    pub(crate) plan: Plan,
+}
+
+#[derive(Clone, Copy, Debug, Serialize)]
+pub(crate) struct Counts {
+    pub parameters: i64,
+    pub filters: i64,
+    /// For one sample; absent without an example input.
+    pub flops: Option<i64>,
+}
+
+#[derive(Clone, Debug, Default, Serialize)]
+pub(crate) struct Plan {
+    pub layers: Vec<LayerReport>,
+    pub quantizers: Vec<QuantizerReport>,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub(crate) struct LayerReport {
+    pub name: String,
+    pub operator: &'static str,
+    pub weight_shape: Option<Vec<i64>>,
+    pub output_shape: Option<Vec<i64>>,
+    pub flops: Option<i64>,
+    /// How the weight is stored, such as `float` or `int7`.
+    pub stored_as: String,
+    /// The operators that read its output, past its BatchNorm.
+    pub read_by: Vec<String>,
+    /// The operator that runs it in the export.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub kernel: Option<String>,
+    pub decisions: Vec<Decision>,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub(crate) struct Decision {
+    pub algorithm: &'static str,
+    pub decision: String,
+    pub reason: String,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub(crate) struct QuantizerReport {
+    pub name: String,
+    /// `weight`, `activation`, or `concat` for the scale that a concat's inputs share if they can.
+    pub kind: &'static str,
+    pub bits: u32,
+    pub mode: &'static str,
+    pub per_channel: bool,
+    pub reason: String,
+    /// The values that it can represent, once it is fitted.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub range: Option<[f64; 2]>,
+}
+
+impl Plan {
+    pub fn decide(&mut self, layer: &str, decision: Decision) {
+        if let Some(report) = self.layers.iter_mut().find(|report| report.name == layer) {
+            report.decisions.push(decision);
+        }
+    }
+}
