@@ -10,3 +10,5 @@ mod data;
 mod import;
 mod metrics;
 mod summary;
+mod algorithms;
+mod testing;

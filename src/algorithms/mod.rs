@@ -1,0 +1,62 @@
+//! The ways of compressing a model, and what they share.
+
+mod fitting;
+mod one_or_many;
+pub(crate) mod quantization;
+mod scopes;
+
+pub(crate) use one_or_many::OneOrMany;
+
+use crate::data::Feed;
+use crate::error::{Error, Result};
+use crate::graph::{BlockId, Graph};
+use crate::runtime::Hooks;
+use crate::summary::{Plan, Reporter};
+use tch::Device;
+
+/// The session calls each phase on every algorithm before it moves to the next phase.
+pub(crate) trait Algorithm: Send {
+    /// Changes the graph while it is still float.
+    fn restructure(&mut self, _graph: &mut Graph, _context: &Context) -> Result<()> {
+        Ok(())
+    }
+
+    /// Decides where to act, without reading weights or data.
+    fn place(&mut self, graph: &Graph, context: &Context) -> Result<()>;
+
+    /// Sets ranges and weights from the calibration data.
+    fn fit(&mut self, _graph: &mut Graph, _context: &Context) -> Result<()> {
+        Ok(())
+    }
+
+    /// Adds the hooks that simulate the compressed model.
+    fn attach<'a>(&'a self, _hooks: &mut Hooks<'a>) {}
+
+    /// Makes the hooks permanent.
+    fn strip(&self, _graph: &mut Graph) -> Result<()> {
+        Ok(())
+    }
+
+    fn describe(&self, graph: &Graph, plan: &mut Plan);
+}
+
+pub(crate) struct Context<'a> {
+    /// The method to compress.
+    pub body: BlockId,
+    /// The model before any algorithm changed it.
+    pub reference: &'a Graph,
+    pub calibration: Option<&'a Feed>,
+    pub device: Device,
+    pub seed: u64,
+    /// Whether the export can hold activation quantizers.
+    pub quantizes_activations: bool,
+    pub progress: &'a Reporter,
+}
+
+impl Context<'_> {
+    fn require_calibration(&self, purpose: &str, alternative: &str) -> Result<&Feed> {
+        self.calibration.ok_or_else(|| {
+            Error::Data(format!("{purpose} needs calibration data: give --data, or {alternative}"))
+        })
+    }
+}

@@ -1,0 +1,163 @@
+//! Which layers are quantized, and why.
+
+use super::hardware::{Operator, TargetDevice};
+use super::options::{Options, OverflowFix, Role};
+use super::weights::WeightQuantizer;
+use crate::algorithms::Context;
+use crate::error::{Error, Result};
+use crate::graph::{Graph, Layer, NodeId};
+use crate::ops::{Kind, Precision};
+use crate::runtime::InsertionPoint;
+
+/// Without VNNI, kernels add pairs of products in 16 bits: 2 * 255 * 63 still fits.
+const SAFE_CODE_LIMIT: i64 = 63;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Treatment {
+    Float,
+    /// The weight is stored as integers and expanded on loading.
+    WeightOnly,
+    /// The input is quantized too.
+    Full,
+}
+
+pub(super) struct Choice {
+    pub node: NodeId,
+    pub treatment: Treatment,
+    pub reason: String,
+}
+
+pub(super) struct LayerPlanner<'a> {
+    pub graph: &'a Graph,
+    pub options: &'a Options,
+    pub device: Option<TargetDevice>,
+    pub context: &'a Context<'a>,
+}
+
+pub(super) fn operator_of(layer: &Layer) -> Operator {
+    match layer.kind {
+        _ if layer.is_depthwise() => Operator::Depthwise,
+        Kind::Embedding => Operator::Other,
+        _ => Operator::Dense,
+    }
+}
+
+impl LayerPlanner<'_> {
+    pub fn plan(&self) -> Result<(Vec<Choice>, Vec<WeightQuantizer>)> {
+        let graph = self.graph;
+        let first_layers = graph.first_of(self.context.body, &Kind::WEIGHTED);
+        let (mut choices, mut quantizers) = (Vec::new(), Vec::<WeightQuantizer>::new());
+        for node in graph.nodes().into_iter().filter(|id| Kind::WEIGHTED.contains(&graph.kind(*id)))
+        {
+            let (treatment, reason) = match self.quantizable(node) {
+                Err(reason) => (Treatment::Float, reason),
+                Ok(layer) => {
+                    let float_input =
+                        self.why_input_stays_float(&layer, first_layers.contains(&node));
+                    if !quantizers.iter().any(|known| known.layer.weight == layer.weight) {
+                        quantizers.push(self.weight_quantizer(layer, &first_layers)?);
+                    }
+                    match float_input {
+                        Some(reason) => (Treatment::WeightOnly, reason),
+                        None => (Treatment::Full, "it has an integer kernel".to_owned()),
+                    }
+                }
+            };
+            choices.push(Choice { node, treatment, reason });
+        }
+        Ok((choices, quantizers))
+    }
+
+    fn quantizable(&self, node: NodeId) -> Result<Layer, String> {
+        let graph = self.graph;
+        let layer =
+            graph.layer(node).ok_or("its weight, bias or settings are computed as it runs")?;
+        let encoding = &graph.weight(layer.weight).encoding;
+        if encoding.as_integer().is_some() {
+            return Err("it is left as it is, since its weight is already quantized".to_owned());
+        }
+        if !encoding.is_f32() {
+            return Err("its weight is not float32".to_owned());
+        }
+        let excluded = |user: NodeId| {
+            self.options.exclusion(Role::Weights, &format!("{}|WEIGHT", graph.node(user).name))
+        };
+        if let Some(reason) = excluded(node) {
+            return Err(reason.to_owned());
+        }
+        let mut users = graph.weight_readers(layer.weight).iter().map(|reader| reader.node);
+        match users
+            .find(|user| Kind::WEIGHTED.contains(&graph.kind(*user)) && excluded(*user).is_some())
+        {
+            Some(user) => Err(format!(
+                "it shares its weight with {}, which stays float",
+                graph.node(user).name
+            )),
+            None => Ok(layer),
+        }
+    }
+
+    fn why_input_stays_float(&self, layer: &Layer, is_first: bool) -> Option<String> {
+        let graph = self.graph;
+        let example = graph.example(graph.operand(layer.input()));
+        let name = InsertionPoint::Input(layer.input()).name(graph);
+        let mut users =
+            graph.weight_readers(layer.weight).iter().filter_map(|reader| graph.layer(reader.node));
+        let reason = if !self.context.quantizes_activations {
+            "the portable export has no activation quantizers"
+        } else if layer.kind.precision() != Precision::Integer {
+            "this operator has no integer kernel"
+        } else if graph.block_of(layer.node) != self.context.body {
+            "it lies in a branch, a loop or another method"
+        } else if example.is_none_or(|example| example.kind != tch::Kind::Float) {
+            "the example run gave it no float32 input"
+        } else if layer.convolution.is_some()
+            && example.is_some_and(|e| e.shape.len() != layer.shape.len())
+        {
+            "its input has no batch axis"
+        } else if users.any(|user| user.filter_axis() != 0) {
+            "it shares its weight with a transposed convolution"
+        } else if is_first && !self.options.quantize_inputs {
+            "`quantize_inputs` is false"
+        } else {
+            return self
+                .options
+                .exclusion(Role::Activations, &name)
+                .map(|why| format!("for activations, {why}"));
+        };
+        Some(reason.to_owned())
+    }
+
+    fn weight_quantizer(&self, layer: Layer, first_layers: &[NodeId]) -> Result<WeightQuantizer> {
+        let graph = self.graph;
+        let users: Vec<Layer> =
+            graph.weight_readers(layer.weight).iter().filter_map(|r| graph.layer(r.node)).collect();
+        let names = |user: &Layer| [format!("{}|WEIGHT", graph.node(user.node).name)];
+        // An override on any layer that shares the weight counts.
+        let plain = self.options.format(Role::Weights, &[]);
+        let mut formats = users.iter().map(|user| self.options.format(Role::Weights, &names(user)));
+        let mut format = formats.find(|format| *format != plain).unwrap_or(plain);
+        TargetDevice::check(self.device, operator_of(&layer), Role::Weights, format)
+            .map_err(|fault| Error::Config(format!("{}: {fault}", graph.node(layer.node).name)))?;
+
+        let can_overflow = |user: &Layer| {
+            let is_exact = user.is_depthwise() && user.shape.len() <= 4;
+            let is_first = first_layers.contains(&user.node);
+            let is_covered = match self.options.overflow_fix {
+                OverflowFix::Enable => true,
+                OverflowFix::FirstLayerOnly => is_first,
+                OverflowFix::Disable => false,
+            };
+            is_covered && !is_exact && self.why_input_stays_float(user, is_first).is_none()
+        };
+        let mut reason = "a layer's weight".to_owned();
+        if users.iter().any(can_overflow) && format.bits >= 7 {
+            format.code_limit = Some(SAFE_CODE_LIMIT);
+            reason += ", in 7 bits so that CPUs without VNNI do not overflow";
+        }
+        let own = names(&layer);
+        let range = self.options.overridden_range(Role::Weights, &own);
+        let range = range.unwrap_or_else(|| self.options.range(Role::Weights, &own[0]));
+        Ok(WeightQuantizer { layer, format, range, reason, levels: None })
+    }
+}

@@ -1,0 +1,153 @@
+//! Integer weights and activations.
+
+mod activations;
+mod calibration;
+mod gptq;
+mod hardware;
+mod layers;
+mod levels;
+mod observer;
+mod options;
+mod placement;
+mod ranges;
+mod rounding;
+mod settings;
+mod weights;
+
+pub(crate) use hardware::TargetDevice;
+pub(crate) use options::Options;
+
+use super::{Algorithm, Context, scopes};
+use crate::encoding::Encoding;
+use crate::error::Result;
+use crate::graph::{Graph, Layer, Patch};
+use crate::runtime::{Hooks, InsertionPoint};
+use crate::summary::{Decision, Plan, QuantizerReport};
+use activations::ActivationQuantizer;
+use layers::{Choice, LayerPlanner, Treatment};
+use levels::Format;
+use weights::WeightQuantizer;
+
+pub(crate) const NAME: &str = "quantization";
+
+pub(crate) struct Quantization {
+    options: Options,
+    target: Option<TargetDevice>,
+    choices: Vec<Choice>,
+    weights: Vec<WeightQuantizer>,
+    activations: Vec<ActivationQuantizer>,
+}
+
+impl Quantization {
+    pub fn new(options: Options, target: Option<TargetDevice>) -> Self {
+        Self { options, target, choices: Vec::new(), weights: Vec::new(), activations: Vec::new() }
+    }
+}
+
+fn attach_activations<'a>(quantizers: &'a [ActivationQuantizer], hooks: &mut Hooks<'a>) {
+    for quantizer in quantizers {
+        for point in &quantizer.points {
+            hooks.add(*point, |tensor| quantizer.simulate(tensor));
+        }
+    }
+}
+
+impl Algorithm for Quantization {
+    fn place(&mut self, graph: &Graph, context: &Context) -> Result<()> {
+        let (options, device) = (&self.options, self.target);
+        scopes::require_matches(context.reference, options.scopes())?;
+        (self.choices, self.weights) = LayerPlanner { graph, options, device, context }.plan()?;
+        let full = self.choices.iter().filter(|choice| choice.treatment == Treatment::Full);
+        let layers: Vec<Layer> = full.filter_map(|choice| graph.layer(choice.node)).collect();
+        self.activations = placement::Placer::place(graph, context.body, options, device, &layers)?;
+
+        for choice in self.choices.iter_mut().filter(|choice| choice.treatment == Treatment::Full) {
+            let name =
+                [InsertionPoint::Input(crate::graph::InPort::first(choice.node)).name(graph)];
+            if options.format(options::Role::Activations, &name).per_channel {
+                choice.reason =
+                    "it computes in float, as integer kernels take one scale per input".to_owned();
+            }
+        }
+        Ok(())
+    }
+
+    fn fit(&mut self, graph: &mut Graph, context: &Context) -> Result<()> {
+        if self.weights.is_empty() {
+            tracing::warn!(
+                "no layer can be quantized; `tchpress inspect` gives each layer's reason"
+            );
+        }
+        calibration::calibrate(&mut self.activations, graph, context)?;
+        let mut hooks = Hooks::default();
+        attach_activations(&self.activations, &mut hooks);
+        rounding::round_weights(&mut self.weights, graph, &hooks, &self.options, context)
+    }
+
+    fn attach<'a>(&'a self, hooks: &mut Hooks<'a>) {
+        attach_activations(&self.activations, hooks);
+        for quantizer in &self.weights {
+            hooks.add(InsertionPoint::Weight(quantizer.layer.weight), |weight| {
+                quantizer.simulate(weight)
+            });
+        }
+    }
+
+    fn strip(&self, graph: &mut Graph) -> Result<()> {
+        let mut device = tch::Device::Cpu;
+        for quantizer in &self.weights {
+            let Layer { node, weight: id, .. } = quantizer.layer;
+            let integer = quantizer.encode(&graph.weight(id).encoding.decode()?)?;
+            device = integer.codes.device();
+            let mut patch = Patch::before(graph, node);
+            patch.set_weight(id, graph.weight(id).with_encoding(Encoding::Integer(integer)));
+            graph.apply(patch)?;
+        }
+        self.activations.iter().try_for_each(|quantizer| quantizer.strip(graph, device))
+    }
+
+    fn describe(&self, graph: &Graph, plan: &mut Plan) {
+        for Choice { node, treatment, reason } in &self.choices {
+            let decision = match treatment {
+                Treatment::Float => "not quantized",
+                Treatment::WeightOnly => "weight quantized",
+                Treatment::Full => "weight and input quantized",
+            };
+            let decision =
+                Decision { algorithm: NAME, decision: decision.to_owned(), reason: reason.clone() };
+            plan.decide(&graph.node(*node).name, decision);
+        }
+        let report =
+            |point: InsertionPoint, kind, format: Format, reason: &String, range| QuantizerReport {
+                name: point.name(graph),
+                kind,
+                bits: format.stored_bits(),
+                mode: format.mode.label(),
+                per_channel: format.per_channel,
+                reason: reason.clone(),
+                range,
+            };
+        for WeightQuantizer { layer, format, reason, levels, .. } in &self.weights {
+            let range = levels.as_ref().and_then(|levels| levels.span().ok());
+            plan.quantizers.push(report(
+                InsertionPoint::Weight(layer.weight),
+                "weight",
+                *format,
+                reason,
+                range,
+            ));
+        }
+        for ActivationQuantizer { points, format, reason, is_concat, grid, .. } in
+            self.activations.iter().rev()
+        {
+            let kind = if *is_concat { "concat" } else { "activation" };
+            plan.quantizers.push(report(
+                points[0],
+                kind,
+                *format,
+                reason,
+                grid.as_ref().map(|grid| grid.span),
+            ));
+        }
+    }
+}

@@ -1,0 +1,94 @@
+//! Rounds the weights front to back, each layer on the inputs that it will really get.
+
+use super::gptq;
+use super::options::{Options, Rounding};
+use super::weights::WeightQuantizer;
+use crate::algorithms::Context;
+use crate::algorithms::fitting::{Driver, LayerStatistics, Needs, set_bias};
+use crate::encoding::Encoding;
+use crate::error::Result;
+use crate::graph::{Graph, Layer, Patch};
+use crate::runtime::Hooks;
+
+const MIN_ROWS: i64 = 8192;
+const ROWS_PER_INPUT: i64 = 4;
+
+/// `hooks` are the fitted activation quantizers.
+pub(super) fn round_weights(
+    quantizers: &mut [WeightQuantizer],
+    graph: &mut Graph,
+    hooks: &Hooks,
+    options: &Options,
+    context: &Context,
+) -> Result<()> {
+    let uses_gptq = options.weight_rounding == Rounding::Gptq;
+    let feed = context.calibration.filter(|_| uses_gptq || options.bias_correction);
+    let driven: Vec<_> = quantizers
+        .iter()
+        .map(|q| &q.layer)
+        .filter(|l| can_fit(graph, l, context))
+        .map(|l| l.node)
+        .collect();
+    let samples =
+        quantizers.iter().map(|quantizer| quantizer.range.num_init_samples).max().unwrap_or(1);
+    let mut driver = feed.map(|feed| Driver::new(context, feed, samples, &driven)).transpose()?;
+
+    // The others come first, as a driven layer's input may depend on any of them.
+    let mut ordered: Vec<_> = quantizers.iter_mut().collect();
+    ordered.sort_by_key(|quantizer| driven.contains(&quantizer.layer.node));
+    context.progress.each("rounding weights", ordered, |quantizer| {
+        let layer = &quantizer.layer;
+        let inputs: i64 = layer.shape[1..].iter().product();
+        let needs =
+            Needs { rows: if uses_gptq { MIN_ROWS.max(ROWS_PER_INPUT * inputs) } else { 0 } };
+        let driver = driver.as_mut().filter(|_| driven.contains(&layer.node));
+        let name = graph.node(layer.node).name.clone();
+        let statistics =
+            driver.map(|driver| driver.statistics(graph, hooks, layer, needs)).transpose()?;
+        round_layer(quantizer, graph, statistics, options).map_err(|error| error.at(&name))
+    })
+}
+
+/// A shared weight is rounded to nearest: fitting it to one use would harm the others.
+fn can_fit(graph: &Graph, layer: &Layer, context: &Context) -> bool {
+    layer.kernel_family().is_some()
+        && graph.block_of(layer.node) == context.body
+        && graph.weight_readers(layer.weight).len() == 1
+        && context.reference.shape(&layer.output().into()) == graph.shape(&layer.output().into())
+}
+
+fn round_layer(
+    quantizer: &mut WeightQuantizer,
+    graph: &mut Graph,
+    statistics: Option<LayerStatistics>,
+    options: &Options,
+) -> Result<()> {
+    let (layer, stored) = (&quantizer.layer, graph.weight(quantizer.layer.weight));
+    let rows = quantizer.rows(&stored.encoding.decode()?)?;
+    let (levels, codes) = match statistics.as_ref().filter(|statistics| statistics.rows() > 0.0) {
+        Some(statistics) => {
+            let mut covariance = statistics.covariance()?;
+            if !options.bias_correction {
+                // No bias will absorb the error along the mean input, so it counts too.
+                let mean = statistics.input_mean()?;
+                covariance = covariance.f_baddbmm_(&mean.f_transpose(1, 2)?, &mean)?;
+            }
+            let levels = quantizer.choose_levels(&rows, Some(covariance.f_diagonal(0, 1, 2)?))?;
+            let codes = gptq::round(&rows, &levels, covariance, statistics.rows())?;
+            (levels, codes)
+        }
+        None => {
+            let levels = quantizer.choose_levels(&rows, None)?;
+            let codes = levels.codes(&rows)?;
+            (levels, codes)
+        }
+    };
+    let rounded = quantizer.weight_from_rows(&codes.f_mul(&levels.scale)?)?;
+    let mut patch = Patch::before(graph, layer.node);
+    if let Some(statistics) = statistics.filter(|_| options.bias_correction) {
+        set_bias(graph, &mut patch, layer, statistics.matching_bias(&rounded)?)?;
+    }
+    patch.set_weight(layer.weight, stored.with_encoding(Encoding::Dense(rounded)));
+    quantizer.levels = Some(levels);
+    graph.apply(patch)
+}

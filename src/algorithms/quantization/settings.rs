@@ -1,0 +1,159 @@
+//! From the options to the settings of one quantizer.
+
+use super::hardware::TargetDevice;
+use super::levels::Format;
+use super::options::{Mode, Options, Override, Preset, RangeMethod, RangeOptions, Role, Settings};
+use crate::algorithms::scopes::{Scope, exclusion};
+use indexmap::IndexMap;
+
+const ROLES: [Role; 2] = [Role::Weights, Role::Activations];
+
+impl Options {
+    /// Checks what needs no model, and fills in the defaults that depend on other keys.
+    pub(crate) fn complete(&mut self, device: Option<TargetDevice>) -> Result<(), String> {
+        let is_mixed = self.preset == Preset::Mixed;
+        self.weights.mode.get_or_insert(Mode::Symmetric);
+        self.activations.mode.get_or_insert(if is_mixed {
+            Mode::Asymmetric
+        } else {
+            Mode::Symmetric
+        });
+        for (settings, per_channel) in [(&mut self.weights, true), (&mut self.activations, false)] {
+            settings.bits.get_or_insert(8);
+            settings.per_channel.get_or_insert(per_channel);
+        }
+        for role in ROLES {
+            let overrides = self.overrides(role).values().map(|changes| vec![changes]);
+            for changes in overrides.chain([vec![]]) {
+                let format = self.format_with(role, changes);
+                if !(2..=8).contains(&format.bits) {
+                    return Err(format!(
+                        "{}: `bits` must be from 2 to 8, not {}",
+                        role.label(),
+                        format.bits
+                    ));
+                }
+                if role == Role::Weights && format.signed == Some(false) {
+                    return Err(
+                        "weights: `signed` cannot be false, as integer kernels take signed weights"
+                            .to_owned(),
+                    );
+                }
+                TargetDevice::check_any_operator(device, role, format)?;
+            }
+        }
+        self.all_ranges().try_for_each(check_range)
+    }
+
+    /// `names` are those by which an override can address the quantizer. Later overrides win.
+    pub(super) fn format(&self, role: Role, names: &[String]) -> Format {
+        self.format_with(role, self.matching_overrides(role, names).collect())
+    }
+
+    /// An override's range options, if one has any.
+    pub(super) fn overridden_range(&self, role: Role, names: &[String]) -> Option<RangeOptions> {
+        self.matching_overrides(role, names)
+            .filter_map(|o| o.initializer.range.0.first())
+            .last()
+            .cloned()
+    }
+
+    /// The first entry of `initializer.range` that covers the quantizer.
+    pub(super) fn range(&self, role: Role, name: &str) -> RangeOptions {
+        let covers = |range: &&RangeOptions| {
+            range.target_quantizer_group.is_none_or(|group| group == role)
+                && exclusion(name, &range.ignored_scopes, &range.target_scopes).is_none()
+        };
+        self.initializer.range.0.iter().find(covers).cloned().unwrap_or_default()
+    }
+
+    /// Why a layer's weight or input is left float by the config, if it is.
+    pub(super) fn exclusion(&self, role: Role, name: &str) -> Option<&'static str> {
+        let own = self.settings(role);
+        exclusion(name, &self.ignored_scopes, &self.target_scopes)
+            .or_else(|| exclusion(name, &own.ignored_scopes, &own.target_scopes))
+    }
+
+    /// For operators between layers, which `target_scopes` need not list.
+    pub(super) fn ignores(&self, name: &str) -> bool {
+        self.ignored_scopes.matches(name) || self.activations.ignored_scopes.matches(name)
+    }
+
+    pub(super) fn scopes(&self) -> Vec<&Scope> {
+        let mut lists = vec![&self.ignored_scopes, &self.target_scopes];
+        lists.extend(
+            ROLES
+                .map(|role| self.settings(role))
+                .iter()
+                .flat_map(|s| [&s.ignored_scopes, &s.target_scopes]),
+        );
+        lists.extend(
+            self.all_ranges().flat_map(|range| [&range.ignored_scopes, &range.target_scopes]),
+        );
+        let overridden = ROLES.into_iter().flat_map(|role| self.overrides(role).keys());
+        lists.into_iter().flat_map(|list| &list.0).chain(overridden).collect()
+    }
+
+    fn settings(&self, role: Role) -> &Settings {
+        if role == Role::Weights { &self.weights } else { &self.activations }
+    }
+
+    fn overrides(&self, role: Role) -> &IndexMap<Scope, Override> {
+        let all = &self.scope_overrides;
+        if role == Role::Weights { &all.weights } else { &all.activations }
+    }
+
+    /// A plain scope is tried on the first name only, which is that of the layer's own port.
+    fn matching_overrides(&self, role: Role, names: &[String]) -> impl Iterator<Item = &Override> {
+        self.overrides(role).iter().filter_map(move |(scope, changes)| {
+            let tried = if scope.names_a_quantizer() { names.len() } else { 1 };
+            names.iter().take(tried).any(|name| scope.matches(name)).then_some(changes)
+        })
+    }
+
+    fn format_with(&self, role: Role, overrides: Vec<&Override>) -> Format {
+        let settings = self.settings(role);
+        let base = Format {
+            bits: settings.bits.unwrap_or(8),
+            mode: settings.mode.unwrap_or(Mode::Symmetric),
+            signed: settings.signed,
+            per_channel: settings.per_channel.unwrap_or(role == Role::Weights),
+            code_limit: (role == Role::Weights).then_some(127),
+        };
+        overrides.into_iter().fold(base, |format, changes| Format {
+            bits: changes.bits.unwrap_or(format.bits),
+            mode: changes.mode.unwrap_or(format.mode),
+            signed: changes.signed.or(format.signed),
+            per_channel: changes.per_channel.unwrap_or(format.per_channel),
+            ..format
+        })
+    }
+
+    fn all_ranges(&self) -> impl Iterator<Item = &RangeOptions> {
+        let overrides = ROLES.into_iter().flat_map(|role| self.overrides(role).values());
+        overrides.flat_map(|changes| &changes.initializer.range.0).chain(&self.initializer.range.0)
+    }
+}
+
+fn check_range(range: &RangeOptions) -> Result<(), String> {
+    let takes_params =
+        matches!(range.method, RangeMethod::Percentile | RangeMethod::MeanPercentile);
+    let fault = match range.params {
+        _ if range.num_init_samples == 0 => "`num_init_samples` must be at least 1",
+        Some(p)
+            if !(0.0 <= p.min_percentile
+                && p.min_percentile < p.max_percentile
+                && p.max_percentile <= 100.0) =>
+        {
+            "percentiles must lie from 0 to 100, the lower first"
+        }
+        Some(_) if !takes_params => {
+            tracing::warn!(
+                "initializer.range: `params` has no effect, as it is for the percentile types"
+            );
+            return Ok(());
+        }
+        _ => return Ok(()),
+    };
+    Err(format!("initializer.range: {fault}"))
+}

@@ -1,0 +1,146 @@
+//! Naming nodes in a config.
+
+use super::OneOrMany;
+use crate::error::{Error, Result, suggestion};
+use crate::graph::Graph;
+use crate::runtime::InsertionPoint;
+use regex::Regex;
+use serde::{Deserialize, Serialize};
+use std::sync::LazyLock;
+
+/// A whole name, or `{re}` and an unanchored regex.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
+pub(crate) struct Scope {
+    text: String,
+    regex: Option<Regex>,
+}
+
+pub(crate) type Scopes = OneOrMany<Scope>;
+
+impl Scope {
+    /// `name` is a node's, or a quantizer's if it has a suffix such as `|WEIGHT`. A scope without
+    /// such a suffix goes by the node alone.
+    pub fn matches(&self, name: &str) -> bool {
+        let node = name.rsplit_once('|').map_or(name, |(node, _)| node);
+        let name = if self.names_a_quantizer() { name } else { node };
+        let matches =
+            |name: &str| self.regex.as_ref().map_or(self.text == name, |re| re.is_match(name));
+        matches(name) || matches(&nncf_spelling(name))
+    }
+
+    pub fn names_a_quantizer(&self) -> bool {
+        ["|WEIGHT", "|OUTPUT", "|INPUT"].iter().any(|suffix| self.text.contains(suffix))
+    }
+}
+
+impl Scopes {
+    pub fn matches(&self, name: &str) -> bool {
+        self.0.iter().any(|scope| scope.matches(name))
+    }
+}
+
+/// Why `name` is left out, if it is.
+pub(crate) fn exclusion(name: &str, ignored: &Scopes, targets: &Scopes) -> Option<&'static str> {
+    if ignored.matches(name) {
+        Some("it is in `ignored_scopes`")
+    } else {
+        (!targets.0.is_empty() && !targets.matches(name)).then_some("it is not in `target_scopes`")
+    }
+}
+
+/// A scope that matches nothing is a mistake, which would otherwise pass in silence.
+pub(crate) fn require_matches<'a>(
+    graph: &Graph,
+    scopes: impl IntoIterator<Item = &'a Scope>,
+) -> Result<()> {
+    let names = LazyLock::new(|| -> Vec<String> {
+        InsertionPoint::all(graph).into_iter().map(|point| point.name(graph)).collect()
+    });
+    for scope in scopes {
+        if !names.iter().any(|name| scope.matches(name)) {
+            let nodes = graph.nodes().into_iter().map(|id| graph.node(id).name.as_str());
+            return Err(Error::Config(format!(
+                "the scope `{}` matches no node (`tchpress inspect` lists the layers){}",
+                scope.text,
+                suggestion(&scope.text, nodes)
+            )));
+        }
+    }
+    Ok(())
+}
+
+/// NNCF renames the classes that it wraps.
+fn nncf_spelling(name: &str) -> String {
+    const WRAPPED: [&str; 10] = [
+        "Conv1d",
+        "Conv2d",
+        "Conv3d",
+        "ConvTranspose1d",
+        "ConvTranspose2d",
+        "ConvTranspose3d",
+        "Linear",
+        "Embedding",
+        "GroupNorm",
+        "LayerNorm",
+    ];
+    let rename = |part: &str| match part.split_once('[') {
+        Some(("BatchNorm2d", attribute)) => format!("NNCFBatchNorm[{attribute}"),
+        Some((class, _)) if WRAPPED.contains(&class) => format!("NNCF{part}"),
+        _ => part.to_owned(),
+    };
+    name.split('/').map(rename).collect::<Vec<_>>().join("/")
+}
+
+impl TryFrom<String> for Scope {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        let regex = text.strip_prefix("{re}").map(Regex::new).transpose().map_err(|error| {
+            let message = error.to_string();
+            let cause = message.lines().last().unwrap_or_default().trim_start_matches("error: ");
+            format!("`{text}` is not a valid regex: {cause}")
+        })?;
+        Ok(Self { text, regex })
+    }
+}
+
+impl From<Scope> for String {
+    fn from(scope: Scope) -> Self {
+        scope.text
+    }
+}
+
+impl PartialEq for Scope {
+    fn eq(&self, other: &Self) -> bool {
+        self.text == other.text
+    }
+}
+
+impl Eq for Scope {}
+
+impl std::hash::Hash for Scope {
+    fn hash<H: std::hash::Hasher>(&self, state: &mut H) {
+        self.text.hash(state);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use rstest::rstest;
+
+    #[rstest]
+    #[case("Net/Conv2d[a]/conv2d_0", true)]
+    #[case("Net/NNCFConv2d[a]/conv2d_0", true)]
+    #[case("Net/NNCFConv2d[a]/conv2d_0|WEIGHT", true)]
+    #[case("Net/Conv2d[a]/conv2d_0|OUTPUT", false)]
+    #[case("Net/Conv2d[a]", false)]
+    #[case("{re}NNCFConv2d", true)]
+    #[case(r"{re}\[a\]/conv2d_0$", true)]
+    #[case("{re}^Conv2d", false)]
+    fn matching(#[case] scope: &str, #[case] expected: bool) {
+        let scope = Scope::try_from(scope.to_owned()).unwrap();
+        assert_eq!(scope.matches("Net/Conv2d[a]/conv2d_0|WEIGHT"), expected);
+    }
+}
