@@ -12,3 +12,4 @@ mod metrics;
 mod summary;
 mod algorithms;
 mod testing;
+mod export;

@@ -1,0 +1,260 @@
+//! A lowered graph as the methods and attributes of one TorchScript module.
+//!
+//! Only stored tensors go into the file. `__setstate__` restores them, and then runs the nodes
+//! marked `at_load`, which expand or pack weights.
+
+use super::Store;
+use crate::error::{Error, Result};
+use crate::graph::{BlockId, Graph, NodeId, Operand, OutPort};
+use crate::libtorch::{
+    Argument, Attribute, Literal, ModuleSource, ScriptBlock, Signature, Statement, Type, Value,
+    Variable,
+};
+use crate::ops::Kind;
+use indexmap::IndexMap;
+use std::collections::{HashMap, HashSet};
+use tch::{Device, Tensor};
+
+const SELF: i64 = 0;
+/// A buffer whose only job is to be on the module's device.
+const DEVICE_MARKER: &str = "device_marker";
+
+pub(super) fn emit(
+    graph: &Graph,
+    store: Store,
+    embedded_graph: String,
+    follows_device: bool,
+) -> Result<ModuleSource> {
+    let mut emitter = Emitter {
+        graph,
+        store,
+        follows_device,
+        last_variable: SELF,
+        variables: HashMap::new(),
+        loading: ScriptBlock::default(),
+        loaded: HashMap::new(),
+        computed: IndexMap::new(),
+        buffers: HashSet::new(),
+    };
+    let mut methods = Vec::new();
+    for method in &graph.methods {
+        methods.push((method.signature.clone(), emitter.block(method.body)?));
+    }
+    let stored = std::mem::take(&mut emitter.store).into_tensors()?;
+    let names: Vec<&str> = stored.iter().map(|(name, _)| name.as_str()).collect();
+    methods.extend([emitter.get_state(&names), emitter.set_state(&names)]);
+
+    let placeholder = Tensor::f_zeros([1], (tch::Kind::Float, Device::Cpu))?;
+    let computed = emitter.computed.values().map(|name| (name.as_str(), &placeholder));
+    let tensors = stored.iter().map(|(name, tensor)| (name.as_str(), tensor)).chain(computed);
+    let attribute = |(name, tensor): (&str, &Tensor)| Attribute {
+        name: name.to_owned(),
+        value: tensor.into(),
+        is_buffer: emitter.buffers.contains(name),
+    };
+    let mut attributes: Vec<Attribute> = tensors.map(attribute).collect();
+    attributes.push(Attribute {
+        name: "training".to_owned(),
+        value: false.into(),
+        is_buffer: false,
+    });
+    Ok(ModuleSource { class_name: graph.class_name.clone(), attributes, methods, embedded_graph })
+}
+
+struct Emitter<'a> {
+    graph: &'a Graph,
+    store: Store,
+    follows_device: bool,
+    last_variable: i64,
+    variables: HashMap<OutPort, i64>,
+    /// The statements that `__setstate__` runs once the stored tensors are back.
+    loading: ScriptBlock,
+    /// Load-time values by the text of their computation, so that equal ones are made once.
+    loaded: HashMap<String, i64>,
+    /// The attributes that hold the load-time values which the methods read.
+    computed: IndexMap<i64, String>,
+    buffers: HashSet<String>,
+}
+
+impl Emitter<'_> {
+    fn block(&mut self, block: BlockId) -> Result<ScriptBlock> {
+        let (graph, mut script) = (self.graph, ScriptBlock::default());
+        for id in graph.nodes_in(block) {
+            let node = graph.node(id);
+            if node.at_load {
+                let variable = self.load(id)?;
+                self.variables.insert(OutPort::first(id), variable);
+                continue;
+            }
+            let inputs = node.inputs.iter().map(|input| self.operand(&mut script, input));
+            let inputs = inputs.collect::<Result<Vec<i64>>>()?;
+            let outputs: Vec<Variable> =
+                graph.output_ports(id).map(|port| self.define(port)).collect();
+            match node.kind() {
+                Kind::Input => script.parameters.extend(outputs),
+                Kind::Output => script.results = inputs,
+                _ => {
+                    let blocks = node
+                        .blocks
+                        .iter()
+                        .map(|inner| self.block(*inner))
+                        .collect::<Result<_>>()?;
+                    script.statements.push(Statement {
+                        blocks,
+                        ..Statement::new(node.op.name(), inputs, outputs)
+                    });
+                }
+            }
+        }
+        Ok(script)
+    }
+
+    fn operand(&mut self, script: &mut ScriptBlock, operand: &Operand) -> Result<i64> {
+        let (attribute, is_buffer) = match operand {
+            Operand::Literal(Literal::Device(_)) => return self.device(script),
+            Operand::Literal(literal) => return Ok(self.constant(script, literal.to_value()?)),
+            Operand::Value(port) if !self.graph.node(port.node).at_load => {
+                return self.variable(*port);
+            }
+            Operand::Value(port) => {
+                let (variable, name) = (self.variable(*port)?, format!("w{}", self.computed.len()));
+                (self.computed.entry(variable).or_insert(name).clone(), self.follows_device)
+            }
+            Operand::Weight(id) => {
+                let weight = self.graph.weight(*id);
+                let tensor = weight.encoding.decode()?;
+                // Tracing stores Python numbers as scalar tensors, which suit any device and type.
+                (self.store.name_of(&tensor)?, tensor.dim() > 0 || weight.pinned)
+            }
+        };
+        if is_buffer {
+            self.buffers.insert(attribute.clone());
+        }
+        Ok(self.get(script, &attribute))
+    }
+
+    /// Tracing bakes in the device that it ran on.
+    fn device(&mut self, script: &mut ScriptBlock) -> Result<i64> {
+        if !self.follows_device {
+            return Ok(self.constant(script, Value::device(Device::Cpu)?));
+        }
+        if self.buffers.insert(DEVICE_MARKER.to_owned()) {
+            let marker =
+                self.store.name_of(&Tensor::f_zeros([1], (tch::Kind::Uint8, Device::Cpu))?)?;
+            let variable = self.while_loading(|emitter, loading| emitter.get(loading, &marker));
+            self.computed.insert(variable, DEVICE_MARKER.to_owned());
+        }
+        let marker = self.get(script, DEVICE_MARKER);
+        Ok(self.push(script, Statement::new("prim::device", vec![marker], vec![]), Type::Device))
+    }
+
+    fn load(&mut self, id: NodeId) -> Result<i64> {
+        let node = self.graph.node(id);
+        let (mut key, mut inputs) = (node.op.full_name().to_owned(), Vec::new());
+        for input in &node.inputs {
+            let (text, variable) = match input {
+                Operand::Value(port) => {
+                    (format!("%{}", self.variable(*port)?), self.variable(*port)?)
+                }
+                Operand::Weight(id) => {
+                    let name = self.store.name_of(&self.graph.weight(*id).encoding.decode()?)?;
+                    let variable =
+                        self.while_loading(|emitter, loading| emitter.get(loading, &name));
+                    (name, variable)
+                }
+                Operand::Literal(literal) => {
+                    let value = literal.to_value()?;
+                    (
+                        format!("{literal:?}"),
+                        self.while_loading(|emitter, loading| emitter.constant(loading, value)),
+                    )
+                }
+            };
+            key += &format!(" {text}");
+            inputs.push(variable);
+        }
+        if let Some(known) = self.loaded.get(&key) {
+            return Ok(*known);
+        }
+        let statement = Statement::new(node.op.name(), inputs, vec![]);
+        let ty = node.outputs[0].ty.clone();
+        let variable = self.while_loading(|emitter, loading| emitter.push(loading, statement, ty));
+        self.loaded.insert(key, variable);
+        Ok(variable)
+    }
+
+    fn while_loading(&mut self, write: impl FnOnce(&mut Self, &mut ScriptBlock) -> i64) -> i64 {
+        let mut loading = std::mem::take(&mut self.loading);
+        let variable = write(self, &mut loading);
+        self.loading = loading;
+        variable
+    }
+
+    fn get_state(&mut self, stored: &[&str]) -> (Signature, ScriptBlock) {
+        let (mut script, state) = (ScriptBlock::default(), Type::list(Type::Tensor));
+        let items = stored.iter().map(|name| self.get(&mut script, name)).collect();
+        let list = Statement::new("prim::ListConstruct", items, vec![]);
+        script.results = vec![self.push(&mut script, list, state.clone())];
+        (Signature { name: "__getstate__".to_owned(), arguments: vec![], result: state }, script)
+    }
+
+    fn set_state(&mut self, stored: &[&str]) -> (Signature, ScriptBlock) {
+        let (mut script, state) = (ScriptBlock::default(), self.fresh(Type::list(Type::Tensor)));
+        for (index, name) in (0i64..).zip(stored) {
+            let inputs = vec![state.id, self.constant(&mut script, index.into())];
+            let item = self.push(
+                &mut script,
+                Statement::new("aten::__getitem__", inputs, vec![]),
+                Type::Tensor,
+            );
+            set(&mut script, name, item);
+        }
+        script.statements.append(&mut self.loading.statements);
+        self.computed.iter().for_each(|(variable, name)| set(&mut script, name, *variable));
+        let is_training = self.constant(&mut script, false.into());
+        set(&mut script, "training", is_training);
+        script.results = vec![self.constant(&mut script, Value::none())];
+        let arguments = vec![Argument::required("state", state.ty.clone())];
+        script.parameters = vec![state];
+        (Signature { name: "__setstate__".to_owned(), arguments, result: Type::None }, script)
+    }
+
+    fn get(&mut self, script: &mut ScriptBlock, name: &str) -> i64 {
+        let statement = Statement::new("prim::GetAttr", vec![SELF], vec![]);
+        self.push(script, Statement { attribute: name.to_owned(), ..statement }, Type::Tensor)
+    }
+
+    /// libtorch takes a constant's type from its value.
+    fn constant(&mut self, script: &mut ScriptBlock, constant: Value) -> i64 {
+        let statement = Statement::new("prim::Constant", vec![], vec![]);
+        self.push(script, Statement { constant, ..statement }, Type::Any)
+    }
+
+    fn push(&mut self, script: &mut ScriptBlock, statement: Statement, ty: Type) -> i64 {
+        script.statements.push(Statement { outputs: vec![self.fresh(ty)], ..statement });
+        self.last_variable
+    }
+
+    fn fresh(&mut self, ty: Type) -> Variable {
+        self.last_variable += 1;
+        Variable { id: self.last_variable, ty }
+    }
+
+    fn define(&mut self, port: OutPort) -> Variable {
+        let variable = self.fresh(self.graph.output(port).ty.clone());
+        self.variables.insert(port, variable.id);
+        variable
+    }
+
+    fn variable(&self, port: OutPort) -> Result<i64> {
+        self.variables
+            .get(&port)
+            .copied()
+            .ok_or_else(|| Error::internal("a value was emitted out of order"))
+    }
+}
+
+fn set(script: &mut ScriptBlock, name: &str, variable: i64) {
+    let statement = Statement::new("prim::SetAttr", vec![SELF, variable], vec![]);
+    script.statements.push(Statement { attribute: name.to_owned(), ..statement });
+}

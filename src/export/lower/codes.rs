@@ -1,0 +1,152 @@
+//! Activations as `uint8` codes, and the conversions to and from them.
+
+use crate::error::Result;
+use crate::graph::{Example, Graph, Node, Operand, OutPort, Patch};
+use crate::ops::Kind;
+use crate::rewrite::{Match, Pattern, Rule};
+
+/// PyTorch's numbers for the types and the layout, as TorchScript passes them.
+pub(super) const UINT8: i64 = 0;
+pub(super) const INT32: i64 = 3;
+pub(super) const INT64: i64 = 4;
+pub(super) const FLOAT32: i64 = 6;
+pub(super) const CHANNELS_LAST: i64 = 2;
+
+/// A value is `(code - zero_point) * scale`, for a code from 0 to `max_code`.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) struct Coding {
+    pub scale: f64,
+    pub zero_point: i64,
+    pub max_code: i64,
+}
+
+impl Coding {
+    /// Of a quantize, dequantize or per-tensor fake-quantize node.
+    pub fn of(node: &Node) -> Option<Self> {
+        let literal = |index: usize| node.inputs.get(index)?.literal();
+        Some(Self {
+            scale: literal(1)?.as_number()?,
+            zero_point: literal(2)?.as_int()?,
+            max_code: literal(node.inputs.len() - 1)?.as_int()?,
+        })
+    }
+
+    /// The codes behind `operand`, if it is dequantized from some and never overwritten.
+    pub fn behind(graph: &Graph, operand: &Operand) -> Option<(Operand, Self)> {
+        let node = graph.node(operand.value()?.node);
+        (node.kind() == Kind::Dequantize && !graph.is_pinned(operand)).then_some(())?;
+        Some((node.inputs[0].clone(), Self::of(node)?))
+    }
+
+    /// Has the readers of `port` read `codes`, dequantized.
+    pub fn replace(
+        self,
+        graph: &Graph,
+        patch: &mut Patch,
+        port: OutPort,
+        codes: Operand,
+    ) -> Result<()> {
+        let example = graph.output(port).example.clone();
+        let example = example.map(|example| Example { kind: tch::Kind::Uint8, ..example });
+        patch.describe(&codes, example.as_ref());
+        let values = self.convert(patch, "tchpress::dequantize", codes)?;
+        patch.replace(port, values);
+        Ok(())
+    }
+
+    fn convert(self, patch: &mut Patch, op: &str, input: Operand) -> Result<Operand> {
+        patch.call(op, [input, self.scale.into(), self.zero_point.into(), self.max_code.into()])
+    }
+}
+
+/// A fake quantizer is a conversion to codes and one back.
+pub(super) struct SplitQuantizer;
+
+impl Rule for SplitQuantizer {
+    fn name(&self) -> &str {
+        "split quantizers"
+    }
+
+    fn pattern(&self) -> Pattern {
+        Pattern::when(|node| node.op.full_name() == "aten::fake_quantize_per_tensor_affine")
+            .argument("quant_min", crate::libtorch::Literal::Int(0))
+    }
+
+    fn rewrite(&self, graph: &Graph, found: &Match) -> Result<Option<Patch>> {
+        let node = graph.node(found.root());
+        let is_float = graph.example(&node.inputs[0]).is_some_and(|e| e.kind == tch::Kind::Float);
+        let Some(coding) = Coding::of(node).filter(|coding| is_float && coding.max_code <= 255)
+        else {
+            return Ok(None);
+        };
+        let mut patch = Patch::before(graph, found.root());
+        let codes = coding.convert(&mut patch, "tchpress::quantize", node.inputs[0].clone())?;
+        coding.replace(graph, &mut patch, OutPort::first(found.root()), codes)?;
+        Ok(Some(patch))
+    }
+}
+
+/// Quantizing what was dequantized with the same coding gives the same codes.
+pub(super) struct SkipRoundTrip;
+
+impl Rule for SkipRoundTrip {
+    fn name(&self) -> &str {
+        "skip round trips"
+    }
+
+    fn pattern(&self) -> Pattern {
+        Pattern::kinds(&[Kind::Quantize]).input(0, Pattern::kinds(&[Kind::Dequantize]).shared())
+    }
+
+    fn rewrite(&self, graph: &Graph, found: &Match) -> Result<Option<Patch>> {
+        let node = graph.node(found.root());
+        let same = Coding::behind(graph, &node.inputs[0])
+            .filter(|(_, coding)| Some(*coding) == Coding::of(node));
+        Ok(same.map(|(codes, _)| {
+            let mut patch = Patch::before(graph, found.root());
+            patch.replace(OutPort::first(found.root()), codes);
+            patch
+        }))
+    }
+}
+
+/// Spells out the conversions that no kernel took over. PyTorch's own would make `quint8`
+/// tensors, which are deprecated.
+pub(super) struct ExpandConversion;
+
+impl Rule for ExpandConversion {
+    fn name(&self) -> &str {
+        "expand conversions"
+    }
+
+    fn pattern(&self) -> Pattern {
+        Pattern::kinds(&[Kind::Quantize, Kind::Dequantize])
+    }
+
+    fn rewrite(&self, graph: &Graph, found: &Match) -> Result<Option<Patch>> {
+        let node = graph.node(found.root());
+        let Some(Coding { scale, zero_point, max_code }) = Coding::of(node) else {
+            return Ok(None);
+        };
+        let (mut patch, input) = (Patch::before(graph, found.root()), node.inputs[0].clone());
+        let shift = |patch: &mut Patch, value: Operand, by: i64| match by {
+            0 => Ok(value),
+            _ => patch.call("aten::add_.Scalar", [value, by.into()]),
+        };
+        let result = if node.kind() == Kind::Quantize {
+            // The same arithmetic as `fake_quantize`, so that ties fall the same way.
+            let steps =
+                patch.call("aten::mul.Scalar", [input, f64::from(1.0 / scale as f32).into()])?;
+            let rounded = patch.call("aten::round_", [steps])?;
+            let shifted = shift(&mut patch, rounded, zero_point)?;
+            let clamped = patch.call("aten::clamp_", [shifted, 0.into(), max_code.into()])?;
+            patch.call("aten::to.dtype", [clamped, UINT8.into()])?
+        } else {
+            let codes = patch.call("aten::to.dtype", [input, FLOAT32.into()])?;
+            let steps = shift(&mut patch, codes, -zero_point)?;
+            patch.call("aten::mul_.Scalar", [steps, scale.into()])?
+        };
+        patch.replace(OutPort::first(found.root()), result);
+        Ok(Some(patch))
+    }
+}

@@ -1,0 +1,56 @@
+//! The kernel that adds overwrites its residual, which must be channels-last.
+
+use super::codes::CHANNELS_LAST;
+use crate::error::Result;
+use crate::graph::{Graph, InPort, Node, Patch};
+use crate::ops::Kind;
+use crate::rewrite::{Match, Pattern, Rule};
+
+/// Gives the kernel a copy, unless the residual has the right layout and no further use.
+pub(super) struct ProtectResidual;
+
+impl Rule for ProtectResidual {
+    fn name(&self) -> &str {
+        "protect residuals"
+    }
+
+    fn pattern(&self) -> Pattern {
+        Pattern::when(|node| node.kind() == Kind::IntegerKernel && node.op.writes())
+    }
+
+    fn rewrite(&self, graph: &Graph, found: &Match) -> Result<Option<Patch>> {
+        let port = InPort {
+            node: found.root(),
+            index: graph.node(found.root()).op.require_position("qaccum")?,
+        };
+        if is_spare(graph, port) {
+            return Ok(None);
+        }
+        let mut patch = Patch::before(graph, found.root());
+        let copy =
+            patch.call("aten::clone", [graph.operand(port).clone(), CHANNELS_LAST.into()])?;
+        patch.set_input(port, copy);
+        Ok(Some(patch))
+    }
+}
+
+fn is_spare(graph: &Graph, residual: InPort) -> bool {
+    let Some(codes) = graph.operand(residual).value() else { return false };
+    // An earlier reader that is a view could still be read afterwards.
+    let is_done = |reader: &InPort| {
+        let node = graph.node(reader.node);
+        let keeps_no_view = matches!(node.kind(), Kind::Size | Kind::Dequantize)
+            || !node.op.may_alias(reader.index);
+        keeps_no_view && graph.precedes(reader.node, residual.node)
+    };
+    graph.block_of(codes.node) == graph.block_of(residual.node)
+        && is_channels_last(graph, graph.node(codes.node))
+        && graph.readers(codes).iter().all(|reader| *reader == residual || is_done(reader))
+}
+
+fn is_channels_last(graph: &Graph, node: &Node) -> bool {
+    let is_convolution = |node: &Node| node.op.name().starts_with("onednn::qconv");
+    let pools = node.op.name() == "quantized::max_pool2d";
+    is_convolution(node)
+        || pools && node.inputs[0].value().is_some_and(|port| is_convolution(graph.node(port.node)))
+}

@@ -1,0 +1,59 @@
+//! Stored integer weights, as operands and as the floats that they expand to.
+
+use super::codes::INT32;
+use crate::error::{Error, Result};
+use crate::graph::{Graph, Operand, Patch, Weight, WeightId};
+
+/// The two tensors of an integer weight.
+pub(super) struct IntegerOperands {
+    pub codes: Operand,
+    scale: Operand,
+    /// The axis along which the scales differ, and its size.
+    channels: (i64, i64),
+}
+
+impl IntegerOperands {
+    pub fn add(graph: &Graph, patch: &mut Patch, id: WeightId) -> Result<Self> {
+        let Weight { name, encoding, .. } = graph.weight(id);
+        let integer = encoding
+            .as_integer()
+            .ok_or_else(|| Error::internal(format!("{name} is not integer")))?;
+        let axis = integer.scale.size().iter().position(|size| *size > 1).unwrap_or(0);
+        let mut add = |tensor: &tch::Tensor| {
+            patch.add_weight(Weight::constant(name.clone(), tensor.shallow_clone()))
+        };
+        let channels = (axis as i64, integer.codes.size()[axis]);
+        Ok(Self { codes: add(&integer.codes), scale: add(&integer.scale), channels })
+    }
+
+    pub fn scale_per_channel(&self, patch: &mut Patch, channels: i64) -> Result<Operand> {
+        let flat = patch.call_at_load("aten::reshape", [self.scale.clone(), vec![-1].into()])?;
+        let each = patch.call_at_load("aten::expand", [flat, vec![channels].into()])?;
+        patch.call_at_load("aten::contiguous", [each])
+    }
+}
+
+/// Every integer weight that no kernel took becomes floats when the file is loaded.
+pub(super) fn expand_on_load(graph: &mut Graph, keeps_quantizers: bool) -> Result<()> {
+    let integers: Vec<WeightId> =
+        graph.weight_ids().filter(|id| graph.weight(*id).encoding.as_integer().is_some()).collect();
+    for id in integers {
+        for reader in graph.weight_readers(id).clone() {
+            let mut patch = Patch::before(graph, reader.node);
+            let weight = IntegerOperands::add(graph, &mut patch, id)?;
+            let mut floats = patch
+                .call_at_load("aten::mul.Tensor", [weight.codes.clone(), weight.scale.clone()])?;
+            if keeps_quantizers {
+                let (axis, channels) = weight.channels;
+                let scales = weight.scale_per_channel(&mut patch, channels)?;
+                let zero_points =
+                    patch.call_at_load("aten::zeros_like", [scales.clone(), INT32.into()])?;
+                let inputs = [floats, scales, zero_points, axis.into(), (-128).into(), 127.into()];
+                floats = patch.call("aten::fake_quantize_per_channel_affine", inputs)?;
+            }
+            patch.set_input(reader, floats);
+            graph.apply(patch)?;
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,78 @@
+//! A stripped graph to a TorchScript archive: lowering, emission and verification.
+
+mod emit;
+mod lower;
+mod save;
+mod store;
+mod verify;
+
+pub(crate) use save::write_atomically;
+pub(crate) use verify::{Comparison, Verifier};
+
+use crate::error::{Error, Result};
+use crate::graph::Graph;
+use crate::ops::Kind;
+use crate::rewrite::{DropDropout, FoldNorm, rewrite};
+use std::collections::HashMap;
+use std::str::FromStr;
+use store::Store;
+
+/// What the exported file computes with.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Export {
+    /// The fastest CPU kernels.
+    #[default]
+    Cpu,
+    /// Compressed weights that expand on loading, and float operators on any device.
+    Portable,
+    /// Float operators between `aten::fake_quantize_*` nodes, for other compilers.
+    FakeQuantize,
+}
+
+impl Export {
+    pub(crate) fn label(self) -> &'static str {
+        match self {
+            Self::Cpu => "cpu",
+            Self::Portable => "portable",
+            Self::FakeQuantize => "fake-quantize",
+        }
+    }
+}
+
+impl FromStr for Export {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let all = [Self::Cpu, Self::Portable, Self::FakeQuantize];
+        all.into_iter().find(|export| export.label() == text).ok_or_else(|| {
+            let known = all.map(Self::label).join(", ");
+            Error::Config(format!("`{text}` is not an export: use one of {known}"))
+        })
+    }
+}
+
+pub(crate) struct Artifact {
+    pub archive: Vec<u8>,
+    /// The operator that runs each layer, by the layer's name.
+    pub kernels: HashMap<String, String>,
+}
+
+/// Removes what only training needs.
+pub(crate) fn simplify(graph: &mut Graph) -> Result<()> {
+    rewrite(graph, &[&DropDropout, &FoldNorm]).map(drop)
+}
+
+pub(crate) fn build(stripped: &Graph, export: Export) -> Result<Artifact> {
+    let mut store = Store::default();
+    let listing = stripped.to_json(&mut |tensor| store.name_of(tensor))?;
+    let mut lowered = stripped.clone();
+    lower::lower(&mut lowered, export)?;
+    let nodes = lowered.nodes().into_iter().map(|id| lowered.node(id));
+    let kernels = nodes
+        .filter(|node| node.kind() == Kind::IntegerKernel || Kind::WEIGHTED.contains(&node.kind()))
+        .map(|node| (node.name.clone(), node.op.full_name().to_owned()))
+        .collect();
+    let archive = emit::emit(&lowered, store, listing, export != Export::Cpu)?.to_archive();
+    Ok(Artifact { archive: archive.map_err(|error| error.at("writing TorchScript"))?, kernels })
+}
