@@ -1,15 +1,49 @@
-//! Makes PyTorch models smaller and faster.
-mod error;
-mod libtorch;
-mod ops;
+//! Makes PyTorch models smaller and faster, and writes TorchScript that stock libtorch runs.
+//!
+//! ```
+//! use tchpress::{Config, Dataset, Model, Session, tch::Device};
+//!
+//! # let folder = tempfile::tempdir()?;
+//! # let output = folder.path().join("model.int8.pt");
+//! let model = Model::load("assets/fashion-mnist/model.pt", Device::Cpu)?;
+//! let session = Session::builder(&model, &Config::recipe("int8")?)
+//!     .calibration(Dataset::open("assets/fashion-mnist/calibration.safetensors")?)
+//!     .build()?;
+//! let compressed = session.finish()?;
+//! compressed.save(&output)?;
+//! println!("{}", compressed.summary());
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+//!
+//! Warnings and notices go to the [`tracing`](https://docs.rs/tracing) subscriber, if there is one.
+#![deny(unsafe_code)]
+#![warn(missing_docs)]
+
+mod algorithms;
+mod config;
+mod data;
 mod encoding;
+mod error;
+mod export;
 mod graph;
+mod import;
+mod libtorch;
+mod metrics;
+mod ops;
 mod rewrite;
 mod runtime;
-mod data;
-mod import;
-mod metrics;
+mod session;
 mod summary;
-mod algorithms;
+#[cfg(test)]
 mod testing;
-mod export;
+mod views;
+
+pub use config::Config;
+pub use data::Dataset;
+pub use error::{Error, Result};
+pub use export::Export;
+pub use session::{
+    BenchmarkBuilder, Compressed, EvaluationBuilder, Mode, Model, Session, SessionBuilder,
+};
+pub use summary::{Benchmark, Evaluation, Inspection, Progress, Summary};
+pub use tch;

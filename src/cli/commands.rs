@@ -1,0 +1,113 @@
+//! What each command does. Each returns the text for stdout.
+
+use super::flags::{Bench, Command, Compress, Eval, Inputs, Inspect, Plan, Run};
+use super::{Result, Terminal, paths};
+use std::path::Path;
+use tchpress::{Benchmark, Config, Dataset, Model, Session, SessionBuilder};
+
+const DEFAULT_RECIPE: &str = "int8";
+
+pub fn run(command: Command, terminal: &Terminal) -> Result<String> {
+    match command {
+        Command::Compress(flags) => compress(&flags, terminal),
+        Command::Inspect(flags) => inspect(&flags),
+        Command::Eval(flags) => eval(&flags, terminal),
+        Command::Bench(flags) => bench(&flags, terminal),
+        Command::Config { source } => config(&source),
+    }
+}
+
+fn compress(flags: &Compress, terminal: &Terminal) -> Result<String> {
+    let inputs = [&flags.plan.config, &flags.plan.inputs.data, &flags.val].into_iter().flatten();
+    paths::check_outputs(
+        [&flags.out].into_iter().chain(&flags.report),
+        inputs.chain([&flags.model]),
+    )?;
+    let (config, model) = (flags.plan.config()?, flags.run.load(&flags.model)?);
+    let mut builder =
+        flags.plan.builder(&model, &config)?.seed(flags.seed).on_progress(terminal.progress());
+    if let Some(path) = &flags.val {
+        builder = builder.validation(Dataset::open(path)?);
+    }
+    if let Some(samples) = flags.batch_size {
+        builder = builder.batch_size(samples);
+    }
+    let compressed = builder.build()?.finish()?;
+    // The model goes last, so that a failed run never replaces an earlier one.
+    flags.report.iter().try_for_each(|path| compressed.summary().save(path))?;
+    compressed.save(&flags.out)?;
+    Ok(format!("{}\nWrote {}.", compressed.summary(), flags.out.display()))
+}
+
+fn inspect(flags: &Inspect) -> Result<String> {
+    let (config, model) = (flags.plan.config()?, flags.run.load(&flags.model)?);
+    let inspection = flags.plan.builder(&model, &config)?.inspect()?;
+    Ok(if flags.json { inspection.to_json() } else { inspection.to_string() })
+}
+
+fn eval(flags: &Eval, terminal: &Terminal) -> Result<String> {
+    let model = flags.run.load(&flags.model)?;
+    let reference = flags.against.as_ref().map(|path| flags.run.load(path)).transpose()?;
+    let mut builder = model.evaluate(Dataset::open(&flags.val)?).on_progress(terminal.progress());
+    if let Some(reference) = &reference {
+        builder = builder.against(reference);
+    }
+    if let Some(samples) = flags.batch_size {
+        builder = builder.batch_size(samples);
+    }
+    let evaluation = builder.run()?;
+    Ok(if flags.json { evaluation.to_json() } else { evaluation.to_string() })
+}
+
+fn bench(flags: &Bench, terminal: &Terminal) -> Result<String> {
+    let models: Vec<Model> =
+        flags.models.iter().map(|path| flags.run.load(path)).collect::<Result<_>>()?;
+    let mut builder = Benchmark::builder(&models).on_progress(terminal.progress());
+    let mut sizes = flags.batch_size.clone();
+    if let Some(example) = flags.inputs.example()? {
+        sizes.extend(sizes.is_empty().then(|| example.sample_count()));
+        builder = builder.data(example);
+    }
+    if let Some(path) = &flags.inputs.data {
+        builder = builder.data(Dataset::open(path)?);
+    }
+    let benchmark =
+        sizes.into_iter().fold(builder, |builder, size| builder.batch_size(size)).run()?;
+    Ok(if flags.json { benchmark.to_json() } else { benchmark.to_string() })
+}
+
+fn config(source: &Path) -> Result<String> {
+    let name = source.to_string_lossy();
+    let looks_like_a_file = source.is_file() || name.contains(['.', '/']);
+    let is_recipe = Config::recipe_names().any(|known| known == name) || !looks_like_a_file;
+    Ok(if is_recipe { Config::recipe(&name) } else { Config::open(source) }?.to_json())
+}
+
+impl Plan {
+    fn config(&self) -> tchpress::Result<Config> {
+        let recipe = || Config::recipe(self.recipe.as_deref().unwrap_or(DEFAULT_RECIPE));
+        self.config.as_ref().map_or_else(recipe, Config::open)
+    }
+
+    fn builder<'a>(&self, model: &'a Model, config: &Config) -> Result<SessionBuilder<'a>> {
+        let builder = Session::builder(model, config).export(self.export);
+        Ok(match (&self.inputs.data, self.inputs.example()?) {
+            (Some(path), _) => builder.calibration(Dataset::open(path)?),
+            (None, Some(example)) => builder.example(example),
+            (None, None) => builder,
+        })
+    }
+}
+
+impl Inputs {
+    fn example(&self) -> tchpress::Result<Option<Dataset>> {
+        (!self.input.is_empty()).then(|| Dataset::example(&self.input)).transpose()
+    }
+}
+
+impl Run {
+    fn load(&self, path: &Path) -> Result<Model> {
+        self.threads.into_iter().for_each(tchpress::tch::set_num_threads);
+        Ok(Model::load(path, self.device)?.with_method(&self.method)?)
+    }
+}

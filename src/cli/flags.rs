@@ -1,0 +1,175 @@
+//! The command line.
+
+use clap::builder::RangedU64ValueParser;
+use clap::{Args, Parser, Subcommand};
+use std::path::PathBuf;
+use tchpress::tch::Device;
+use tchpress::{Dataset, Export};
+
+/// Makes PyTorch models smaller and faster, and writes TorchScript that stock libtorch runs.
+#[derive(Parser)]
+#[command(version)]
+pub struct Cli {
+    #[command(subcommand)]
+    pub command: Command,
+    /// Print only results and errors
+    #[arg(short, long, global = true, conflicts_with = "verbose")]
+    pub quiet: bool,
+    /// Also print each stage and the time that it took
+    #[arg(short, long, global = true)]
+    pub verbose: bool,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Compress a model, verify the result and write it
+    Compress(Compress),
+    /// List a model's layers, and what a recipe or config would do to them
+    Inspect(Inspect),
+    /// Score a model on labels, or against another model
+    Eval(Eval),
+    /// Time models side by side
+    Bench(Bench),
+    /// Check a recipe or config, and print it with its defaults
+    Config {
+        /// A recipe's name, or a JSON file
+        #[arg(value_name = "NAME|FILE")]
+        source: PathBuf,
+    },
+}
+
+#[derive(Args)]
+pub struct Compress {
+    /// A TorchScript file
+    pub model: PathBuf,
+    /// Where to write the result
+    #[arg(short = 'o', long = "out", value_name = "OUT")]
+    pub out: PathBuf,
+    #[command(flatten)]
+    pub plan: Plan,
+    /// Data to score the result on (safetensors)
+    #[arg(long, value_name = "FILE")]
+    pub val: Option<PathBuf>,
+    /// Also write the summary and each layer's decision (repeatable)
+    #[arg(long, value_name = "FILE.json", value_parser = report_path)]
+    pub report: Vec<PathBuf>,
+    /// Samples in a call [default: 8]
+    #[arg(long, value_name = "N", value_parser = positive())]
+    pub batch_size: Option<usize>,
+    /// The same inputs and seed give the same model
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    pub seed: u64,
+    #[command(flatten)]
+    pub run: Run,
+}
+
+#[derive(Args)]
+pub struct Inspect {
+    /// A TorchScript file
+    pub model: PathBuf,
+    #[command(flatten)]
+    pub plan: Plan,
+    /// Print JSON
+    #[arg(long)]
+    pub json: bool,
+    #[command(flatten)]
+    pub run: Run,
+}
+
+#[derive(Args)]
+pub struct Eval {
+    /// A TorchScript file
+    pub model: PathBuf,
+    /// Data to score on (safetensors)
+    #[arg(long, value_name = "FILE")]
+    pub val: PathBuf,
+    /// A model whose outputs to compare with
+    #[arg(long, value_name = "ORIGINAL")]
+    pub against: Option<PathBuf>,
+    /// Samples in a call [default: 8]
+    #[arg(long, value_name = "N", value_parser = positive())]
+    pub batch_size: Option<usize>,
+    /// Print JSON
+    #[arg(long)]
+    pub json: bool,
+    #[command(flatten)]
+    pub run: Run,
+}
+
+#[derive(Args)]
+pub struct Bench {
+    /// TorchScript files that take the same inputs; speed-ups are over the first
+    #[arg(value_name = "MODEL", required = true)]
+    pub models: Vec<PathBuf>,
+    #[command(flatten)]
+    pub inputs: Inputs,
+    /// A batch size to time (repeatable) [default: 1, or that of --input]
+    #[arg(long, value_name = "N", value_parser = positive())]
+    pub batch_size: Vec<usize>,
+    /// Print JSON
+    #[arg(long)]
+    pub json: bool,
+    #[command(flatten)]
+    pub run: Run,
+}
+
+#[derive(Args)]
+pub struct Plan {
+    /// A built-in config [default: int8]
+    #[arg(long, value_name = "NAME", conflicts_with = "config")]
+    pub recipe: Option<String>,
+    /// An NNCF-style JSON config
+    #[arg(long, value_name = "FILE")]
+    pub config: Option<PathBuf>,
+    #[command(flatten)]
+    pub inputs: Inputs,
+    /// What the result computes with
+    #[arg(long, value_name = "cpu|portable|fake-quantize", default_value = "cpu")]
+    pub export: Export,
+}
+
+#[derive(Args)]
+pub struct Inputs {
+    /// Typical inputs (safetensors); `compress` calibrates on them
+    #[arg(long, value_name = "FILE")]
+    pub data: Option<PathBuf>,
+    /// An input's shape, where there is no data (repeatable)
+    #[arg(long, value_name = "[NAME=]1x3x224x224[:f32]", conflicts_with = "data", value_parser = input_spec)]
+    pub input: Vec<String>,
+}
+
+#[derive(Args)]
+pub struct Run {
+    /// The method that data goes to
+    #[arg(long, value_name = "NAME", default_value = "forward")]
+    pub method: String,
+    /// Where models run
+    #[arg(long, value_name = "cpu|cuda[:N]", default_value = "cpu", value_parser = device)]
+    pub device: Device,
+    /// CPU threads [default: one per core]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(i32).range(1..=1024))]
+    pub threads: Option<i32>,
+}
+
+fn positive() -> RangedU64ValueParser<usize> {
+    RangedU64ValueParser::new().range(1..=1 << 20)
+}
+
+fn device(text: &str) -> Result<Device, String> {
+    let index = text.strip_prefix("cuda:").and_then(|index| index.parse::<u8>().ok());
+    match (text, index) {
+        ("cpu", _) => Ok(Device::Cpu),
+        ("cuda", _) => Ok(Device::Cuda(0)),
+        (_, Some(index)) => Ok(Device::Cuda(index.into())),
+        _ => Err("use cpu, cuda or cuda:N".to_owned()),
+    }
+}
+
+fn input_spec(text: &str) -> tchpress::Result<String> {
+    Dataset::example([text]).map(|_| text.to_owned())
+}
+
+fn report_path(text: &str) -> Result<PathBuf, String> {
+    let is_json = text.to_lowercase().ends_with(".json");
+    is_json.then(|| text.into()).ok_or_else(|| "a report's name must end in .json".to_owned())
+}

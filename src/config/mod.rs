@@ -1,0 +1,206 @@
+//! NNCF-style JSON to the algorithms' typed options.
+
+mod input_info;
+mod recipes;
+mod sections;
+
+use crate::algorithms::quantization::TargetDevice;
+use crate::algorithms::{Algorithm, OneOrMany};
+use crate::data::InputSpec;
+use crate::error::{Error, Result, suggestion};
+use input_info::InputInfo;
+use sections::Section;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use serde_json::Value as Json;
+use std::path::Path;
+use std::str::FromStr;
+
+const ROOT_KEYS: [&str; 3] = ["input_info", "target_device", "compression"];
+
+/// Which algorithms to run, and how. `docs/config.md` lists the keys.
+#[derive(Clone, Debug, Serialize)]
+pub struct Config {
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    input_info: Vec<InputInfo>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    target_device: Option<TargetDevice>,
+    compression: Vec<Section>,
+}
+
+impl Config {
+    /// A built-in config, such as `int8`.
+    pub fn recipe(name: &str) -> Result<Self> {
+        recipes::text(name)?.parse()
+    }
+
+    /// The names that [`Self::recipe`] takes.
+    pub fn recipe_names() -> impl Iterator<Item = &'static str> {
+        recipes::names()
+    }
+
+    /// Reads a JSON file, which may have comments and trailing commas.
+    pub fn open(path: impl AsRef<Path>) -> Result<Self> {
+        let path = path.as_ref();
+        let bytes = std::fs::read(path).map_err(|error| Error::file(path, error))?;
+        let text =
+            String::from_utf8(bytes).map_err(|_| Error::file(path, "this is not JSON in UTF-8"))?;
+        text.parse().map_err(|error| Error::Config(format!("{}: {error}", path.display())))
+    }
+
+    /// The config with its defaults filled in. It reads back as the same config.
+    pub fn to_json(&self) -> String {
+        crate::summary::versioned_json(self)
+    }
+
+    /// In the order in which they run, whatever order the config lists them in.
+    pub(crate) fn algorithms(&self) -> Vec<Box<dyn Algorithm>> {
+        self.compression.iter().map(|section| section.algorithm(self.target_device)).collect()
+    }
+
+    pub(crate) fn input_specs(&self) -> Vec<InputSpec> {
+        self.input_info.iter().map(InputInfo::spec).collect()
+    }
+}
+
+impl FromStr for Config {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let text = text.trim_start_matches('\u{feff}');
+        let parsed = jsonc_parser::parse_to_serde_value::<Json>(text, &Default::default());
+        let Json::Object(mut root) = parsed.map_err(|error| Error::Config(error.to_string()))?
+        else {
+            return Err(Error::Config("a config must be a JSON object".to_owned()));
+        };
+        if let Some(version) = root.shift_remove("format_version").filter(|version| *version != 1) {
+            return Err(Error::Config(format!(
+                "format_version is {version}, and this tchpress reads 1"
+            )));
+        }
+        let [input_info, target_device, compression] = ROOT_KEYS.map(|key| root.shift_remove(key));
+        if compression.is_none() {
+            refuse_misplaced_algorithm(root.keys().map(String::as_str))?;
+        }
+        if !root.is_empty() {
+            let keys: Vec<&str> = root.keys().map(String::as_str).collect();
+            tracing::info!(
+                "these config keys are for training scripts and have no effect: {}",
+                keys.join(", ")
+            );
+        }
+        let input_info =
+            input_info.map(|json| typed::<OneOrMany<_>>(json, "input_info")).transpose()?;
+        let target_device = target_device.map(|json| typed(json, "target_device")).transpose()?;
+        Ok(Self {
+            input_info: input_info.unwrap_or_default().0,
+            target_device,
+            compression: sections::read(compression.unwrap_or_default(), target_device)?,
+        })
+    }
+}
+
+/// Other root keys are allowed, so such a slip would otherwise give an uncompressed copy.
+fn refuse_misplaced_algorithm<'a>(mut keys: impl Iterator<Item = &'a str>) -> Result<()> {
+    let is_slip =
+        |key: &&str| *key == "algorithm" || strsim::damerau_levenshtein(key, "compression") <= 2;
+    keys.find(is_slip).map_or(Ok(()), |key| {
+        Err(Error::Config(format!("`{key}` is not a root key; algorithms go under `compression`")))
+    })
+}
+
+/// Deserializes the part of a config at `place`, with an error that gives the whole path.
+fn typed<T: DeserializeOwned>(json: Json, place: &str) -> Result<T> {
+    serde_path_to_error::deserialize(json).map_err(|error| {
+        let path = match error.path().to_string() {
+            path if path == "." => String::new(),
+            path if path.starts_with('[') => path,
+            path => format!(".{path}"),
+        };
+        let cause = error.into_inner().to_string().replace("unknown field", "unknown key");
+        let cause = cause.replace("unknown variant", "unknown value");
+        // serde quotes the wrong word first, and then the right ones.
+        let mut quoted = cause.split('`').skip(1).step_by(2);
+        let hint = quoted
+            .next()
+            .map(|word| suggestion(word, quoted))
+            .filter(|_| cause.starts_with("unknown"));
+        match (hint.filter(|hint| !hint.is_empty()), cause.split_once(", expected")) {
+            (Some(hint), Some((unknown, _))) => {
+                Error::Config(format!("{place}{path}: {unknown}{hint}"))
+            }
+            _ => Error::Config(format!("{place}{path}: {cause}")),
+        }
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use rstest::rstest;
+
+    #[test]
+    fn every_recipe_prints_as_a_config_that_reads_back_the_same() {
+        for name in Config::recipe_names() {
+            let printed = Config::recipe(name).unwrap().to_json();
+            assert_eq!(printed.parse::<Config>().unwrap().to_json(), printed);
+        }
+    }
+
+    #[rstest]
+    #[case("{}", 0)]
+    #[case(r#"{"compression": []}"#, 0)]
+    #[case(
+        "\u{feff}{ // a comment\r\n \"model\": \"x\", \"compression\": {\"algorithm\": \"quantization\",},}",
+        1
+    )]
+    #[case(
+        r#"{"compression": [{"algorithm": "quantization", "export_to_onnx_standard_ops": true}]}"#,
+        1
+    )]
+    fn compression_is_an_object_a_list_or_absent(#[case] text: &str, #[case] count: usize) {
+        assert_eq!(text.parse::<Config>().unwrap().algorithms().len(), count);
+    }
+
+    #[rstest]
+    #[case("", "must be a JSON object")]
+    #[case("{\n\"compression\": }", "line 2")]
+    #[case(r#"{"compresion": {}}"#, "algorithms go under `compression`")]
+    #[case(r#"{"algorithm": "quantization"}"#, "algorithms go under `compression`")]
+    #[case(r#"{"format_version": 2}"#, "this tchpress reads 1")]
+    #[case(r#"{"target_device": "TPU"}"#, "target_device: unknown value `TPU`")]
+    #[case(r#"{"input_info": {"sample_size": "big"}}"#, "input_info.sample_size")]
+    #[case(r#"{"compression": {}}"#, "compression: `algorithm` is missing")]
+    #[case(r#"{"compression": {"algorithm": "quantisation"}}"#, "did you mean `quantization`?")]
+    #[case(
+        r#"{"compression": [{"algorithm": "quantization"}, {"algorithm": "quantization"}]}"#,
+        "listed twice"
+    )]
+    fn a_bad_config_is_explained(#[case] text: &str, #[case] cause: &str) {
+        let error = text.parse::<Config>().unwrap_err().to_string();
+        assert!(error.contains(cause), "{error}");
+    }
+
+    #[rstest]
+    #[case(
+        r#""weights": {"bit": 4}"#,
+        "compression.weights.bit: unknown key `bit`; did you mean `bits`?"
+    )]
+    #[case(r#""weights": {"bits": 9}"#, "`bits` must be from 2 to 8")]
+    #[case(r#""weights": {"signed": false}"#, "`signed` cannot be false")]
+    #[case(r#""activations": {"bits": 4}"#, "target_device CPU does not allow 4-bit")]
+    #[case(r#""ignored_scopes": "{re}(""#, "is not a valid regex")]
+    #[case(r#""initializer": {"range": {"type": "minmax"}}"#, "did you mean `min_max`?")]
+    #[case(r#""initializer": {"range": {"num_init_samples": 0}}"#, "must be at least 1")]
+    #[case(
+        r#""initializer": {"precision": {"type": "hawq"}}"#,
+        "initializer.precision is not supported"
+    )]
+    fn a_bad_quantization_key_is_explained(#[case] key: &str, #[case] cause: &str) {
+        let text = format!(
+            r#"{{"target_device": "CPU", "compression": {{"algorithm": "quantization", {key}}}}}"#
+        );
+        let error = text.parse::<Config>().unwrap_err().to_string();
+        assert!(error.contains(cause), "{error}");
+    }
+}

@@ -1,0 +1,16 @@
+//! The configs that are built in.
+
+use crate::error::{Error, Result};
+
+const RECIPES: &[(&str, &str)] = &[("int8", include_str!("../../assets/recipes/int8.json"))];
+
+pub(super) fn names() -> impl Iterator<Item = &'static str> {
+    RECIPES.iter().map(|(name, _)| *name)
+}
+
+pub(super) fn text(name: &str) -> Result<&'static str> {
+    RECIPES.iter().find(|(known, _)| *known == name).map(|(_, text)| *text).ok_or_else(|| {
+        let known = names().collect::<Vec<_>>().join(", ");
+        Error::Config(format!("there is no recipe `{name}`; the recipes are: {known}"))
+    })
+}

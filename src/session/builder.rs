@@ -1,0 +1,155 @@
+//! The options of a session, and the phases up to fitting.
+
+use super::feeds::Feeds;
+use super::{Model, Session, report};
+use crate::config::Config;
+use crate::data::{Dataset, Feed};
+use crate::error::{Error, Result};
+use crate::export::{Comparison, Export};
+use crate::graph::{Graph, Method};
+use crate::import;
+use crate::rewrite::{DropActivationQuantizers, rewrite};
+use crate::runtime::{Executor, Hooks};
+use crate::summary::{Inspection, Progress, Reporter};
+
+/// Made by [`Session::builder`].
+#[must_use]
+pub struct SessionBuilder<'a> {
+    pub(super) model: &'a Model,
+    pub(super) config: Config,
+    pub(super) calibration: Option<Dataset>,
+    pub(super) validation: Option<Dataset>,
+    pub(super) example: Option<Dataset>,
+    pub(super) batch_size: Option<usize>,
+    export: Export,
+    seed: u64,
+    progress: Reporter,
+}
+
+impl<'a> SessionBuilder<'a> {
+    pub(super) fn new(model: &'a Model, config: &Config) -> Self {
+        Self {
+            model,
+            config: config.clone(),
+            calibration: None,
+            validation: None,
+            example: None,
+            batch_size: None,
+            export: Export::default(),
+            seed: 0,
+            progress: Reporter::default(),
+        }
+    }
+
+    /// Typical inputs, from which ranges and weights are fitted. They need no labels.
+    pub fn calibration(self, data: Dataset) -> Self {
+        Self { calibration: Some(data), ..self }
+    }
+
+    /// The data on which the summary scores the result.
+    pub fn validation(self, data: Dataset) -> Self {
+        Self { validation: Some(data), ..self }
+    }
+
+    /// Shows the inputs' shapes where there is no calibration data; see [`Dataset::example`].
+    pub fn example(self, data: Dataset) -> Self {
+        Self { example: Some(data), ..self }
+    }
+
+    /// The number of samples in a call; 8 by default.
+    pub fn batch_size(self, samples: usize) -> Self {
+        Self { batch_size: Some(samples), ..self }
+    }
+
+    /// What the result computes with; [`Export::Cpu`] by default.
+    pub fn export(self, export: Export) -> Self {
+        Self { export, ..self }
+    }
+
+    /// The same inputs and seed give the same model; 0 by default.
+    pub fn seed(self, seed: u64) -> Self {
+        Self { seed, ..self }
+    }
+
+    /// Calls `callback` as long steps advance.
+    pub fn on_progress(self, callback: impl Fn(Progress) + Send + 'static) -> Self {
+        Self { progress: Reporter::new(callback), ..self }
+    }
+
+    /// Imports the model, places the algorithms and fits them.
+    pub fn build(self) -> Result<Session> {
+        let _guard = tch::no_grad_guard();
+        let model = self.model;
+        let mut session = self.import()?;
+        require_faithful(model, &session.reference, &session.method, session.feeds.example()?)?;
+        session
+            .each_algorithm(|algorithm, graph, context| algorithm.restructure(graph, context))?;
+        session.each_algorithm(|algorithm, graph, context| algorithm.place(graph, context))?;
+        session.each_algorithm(|algorithm, graph, context| algorithm.fit(graph, context))?;
+        Ok(session)
+    }
+
+    /// Describes the model and what the config would do to it, without fitting anything.
+    pub fn inspect(self) -> Result<Inspection> {
+        let _guard = tch::no_grad_guard();
+        let mut session = self.import()?;
+        if let Err(error) = session.feeds.example() {
+            tracing::warn!("{error}");
+        }
+        session.each_algorithm(|algorithm, graph, context| algorithm.place(graph, context))?;
+        report::inspection(&session)
+    }
+
+    fn import(mut self) -> Result<Session> {
+        let (model, mut graph) = (self.model, self.model.graph()?.clone());
+        let method = graph.method(&model.signature()?.name)?.clone();
+        let feeds = Feeds::take_from(&mut self)?;
+        // Normalising reads shapes, and makes values that have none yet.
+        let record = |graph: &mut Graph| match feeds.example() {
+            Ok(feed) => {
+                import::record_examples(graph, method.body, feed, import::EXAMPLE_BATCH_SIZE)
+            }
+            Err(_) => Ok(()),
+        };
+        record(&mut graph)?;
+        import::normalize(&mut graph)?;
+        record(&mut graph)?;
+        let reference = graph.clone();
+        if self.export == Export::Portable {
+            rewrite(&mut graph, &[&DropActivationQuantizers])?;
+        }
+        Ok(Session {
+            original: model.module.clone(),
+            name: model.name.clone(),
+            file_bytes: model.file_bytes,
+            device: model.device,
+            algorithms: self.config.algorithms(),
+            export: self.export,
+            seed: self.seed,
+            progress: self.progress,
+            method,
+            reference,
+            graph,
+            feeds,
+        })
+    }
+}
+
+/// Everything later is judged against the imported graph, so it must equal the model.
+fn require_faithful(model: &Model, graph: &Graph, method: &Method, feed: &Feed) -> Result<()> {
+    // A file's integer kernels round differently from the graph that it embeds.
+    if graph.has_state() || graph.is_random() || !model.module.embedded_graph.is_empty() {
+        return Ok(());
+    }
+    let (batch, hooks, mut comparison) =
+        (feed.batch_of(0, 1), Hooks::default(), Comparison::default());
+    let expected = model.module.call(&method.signature.name, feed.call(batch)?)?;
+    let found = Executor::new(graph, method.body, model.device, &hooks).run(feed.call(batch)?)?;
+    match comparison.add(&expected, &found).and_then(|()| comparison.judge(None)) {
+        Err(Error::Verification(cause)) => Err(Error::Model(format!(
+            "{}: its imported graph differs from it: {cause}",
+            model.name
+        ))),
+        other => other.map(drop),
+    }
+}

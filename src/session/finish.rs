@@ -1,0 +1,95 @@
+//! The phases from stripping to a verified archive.
+
+use super::benchmark::{Contender, latencies};
+use super::evaluation::{Scored, score};
+use super::{Session, report};
+use crate::error::Result;
+use crate::export::{self, Artifact, Export, Verifier, write_atomically};
+use crate::libtorch::Module;
+use crate::summary::{Figures, Summary};
+use std::fmt;
+use std::path::Path;
+use std::time::Duration;
+use tch::Device;
+
+const LATENCY_BUDGET: Duration = Duration::from_millis(500);
+
+/// An exported model that has been loaded afresh and verified.
+pub struct Compressed {
+    archive: Vec<u8>,
+    summary: Summary,
+}
+
+impl Compressed {
+    /// Writes the TorchScript file. One that is already there stays whole if this fails.
+    pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
+        write_atomically(path.as_ref(), &self.archive)
+    }
+
+    /// What compressing did to size, speed and accuracy.
+    pub fn summary(&self) -> &Summary {
+        &self.summary
+    }
+}
+
+impl fmt::Debug for Compressed {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Compressed")
+            .field("file_bytes", &self.archive.len())
+            .finish_non_exhaustive()
+    }
+}
+
+impl Session {
+    /// Exports the model, verifies the export, and measures it against the original.
+    pub fn finish(self) -> Result<Compressed> {
+        let _guard = tch::no_grad_guard();
+        let mut stripped = self.graph.clone();
+        self.algorithms.iter().try_for_each(|algorithm| algorithm.strip(&mut stripped))?;
+        let mut plan = report::plan(&self, &stripped)?;
+        export::simplify(&mut stripped)?;
+        let Artifact { archive, mut kernels } =
+            self.progress.step("exporting", || export::build(&stripped, self.export))?;
+        plan.layers.iter_mut().for_each(|layer| layer.kernel = kernels.remove(&layer.name));
+
+        let (example, method, device) = (self.feeds.example()?, &self.method, self.device);
+        let simulate = |arguments| self.simulate(arguments);
+        let verifier =
+            Verifier { stripped: &stripped, method, feed: example, device, simulate: &simulate };
+        let verification = self
+            .progress
+            .step("verifying", || verifier.verify(&archive, self.export == Export::Cpu))?;
+
+        let exported = Module::from_archive(&archive, Device::Cpu)?;
+        let method = method.signature.name.as_str();
+        let before = Scored { module: &self.original, method, device };
+        let after = Scored { module: &exported, method, device: Device::Cpu };
+        let (feed, evaluated_on) = self.feeds.evaluation()?;
+        let evaluation = score(after, Some(before), feed, &self.progress)?;
+        let batch = example.batch_of(0, 1);
+        let contenders = [before, after].map(|model| Contender { model, feed: example, batch });
+        let latency = self.progress.step("timing", || latencies(&contenders, LATENCY_BUDGET))?;
+        let summary = Summary {
+            before: Figures {
+                file_bytes: self.file_bytes,
+                latency_ms: latency[0],
+                accuracy: evaluation.reference_accuracy,
+                counts: report::counts(&self, &self.reference)?,
+            },
+            after: Figures {
+                file_bytes: archive.len() as u64,
+                latency_ms: latency[1],
+                accuracy: evaluation.accuracy,
+                counts: report::counts(&self, &stripped)?,
+            },
+            model: self.name,
+            export: self.export.label(),
+            latency_batch_size: batch.size,
+            evaluated_on,
+            evaluation,
+            verification,
+            plan,
+        };
+        Ok(Compressed { archive, summary })
+    }
+}

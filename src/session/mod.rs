@@ -1,0 +1,114 @@
+//! Runs the phases, from a loaded model to a verified file.
+
+mod benchmark;
+mod builder;
+mod evaluation;
+mod feeds;
+mod finish;
+mod model;
+mod report;
+
+pub use benchmark::BenchmarkBuilder;
+pub use builder::SessionBuilder;
+pub use evaluation::EvaluationBuilder;
+pub use finish::Compressed;
+pub use model::Model;
+
+use crate::algorithms::{Algorithm, Context};
+use crate::config::Config;
+use crate::error::{Error, Result};
+use crate::export::Export;
+use crate::graph::{Graph, Method};
+use crate::libtorch::{Module, Value};
+use crate::runtime::{Executor, Hooks};
+use crate::summary::Reporter;
+use feeds::Feeds;
+use std::borrow::Borrow;
+use std::fmt;
+use tch::{Device, IValue, Tensor};
+
+/// How BatchNorm and dropout behave in a call.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Mode {
+    /// As in the exported model.
+    Eval,
+}
+
+/// A model that is being compressed. Its calls simulate the result, with autograd.
+pub struct Session {
+    original: Module,
+    name: String,
+    file_bytes: u64,
+    device: Device,
+    method: Method,
+    /// The graph as it was imported.
+    reference: Graph,
+    graph: Graph,
+    algorithms: Vec<Box<dyn Algorithm>>,
+    feeds: Feeds,
+    export: Export,
+    seed: u64,
+    progress: Reporter,
+}
+
+impl Session {
+    /// Starts to set up a session that compresses `model` as `config` says.
+    pub fn builder<'a>(model: &'a Model, config: &Config) -> SessionBuilder<'a> {
+        SessionBuilder::new(model, config)
+    }
+
+    /// Calls a model that takes tensors and returns one.
+    pub fn forward_ts<T: Borrow<Tensor>>(&mut self, inputs: &[T], mode: Mode) -> Result<Tensor> {
+        let inputs: Vec<IValue> =
+            inputs.iter().map(|input| input.borrow().shallow_clone().into()).collect();
+        match self.forward_is(&inputs, mode)? {
+            IValue::Tensor(output) => Ok(output),
+            _ => Err(Error::Model(
+                "the model does not return one tensor; use `forward_is`".to_owned(),
+            )),
+        }
+    }
+
+    /// Calls the model. Arguments left out take their defaults.
+    pub fn forward_is(&mut self, inputs: &[IValue], mode: Mode) -> Result<IValue> {
+        let Mode::Eval = mode;
+        let arguments =
+            self.method.signature.bind(inputs, &|tensor| Ok(tensor.f_to_device(self.device)?))?;
+        self.simulate(arguments)?.to_ivalue()
+    }
+
+    fn simulate(&self, arguments: Vec<Value>) -> Result<Value> {
+        let mut hooks = Hooks::default();
+        self.algorithms.iter().for_each(|algorithm| algorithm.attach(&mut hooks));
+        Executor::new(&self.graph, self.method.body, self.device, &hooks).run(arguments)
+    }
+
+    fn each_algorithm(
+        &mut self,
+        phase: impl Fn(&mut dyn Algorithm, &mut Graph, &Context) -> Result<()>,
+    ) -> Result<()> {
+        for algorithm in &mut self.algorithms {
+            let context = Context {
+                body: self.method.body,
+                reference: &self.reference,
+                calibration: self.feeds.calibration.as_ref(),
+                device: self.device,
+                seed: self.seed,
+                quantizes_activations: self.export != Export::Portable,
+                progress: &self.progress,
+            };
+            phase(algorithm.as_mut(), &mut self.graph, &context)?;
+        }
+        Ok(())
+    }
+}
+
+impl fmt::Debug for Session {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Session")
+            .field("model", &self.name)
+            .field("export", &self.export)
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,46 @@
+//! Scores and timings as text.
+
+use super::text::{bytes, decibels, milliseconds, percent, printable, table};
+use crate::summary::{Benchmark, Evaluation};
+use std::fmt;
+
+impl Evaluation {
+    /// How close the model is to its reference, as labelled figures.
+    pub(super) fn fidelity(&self) -> impl Iterator<Item = (&'static str, String)> {
+        let figures = [
+            ("agreement", self.agreement.map(percent)),
+            ("KL divergence", self.kl_divergence.map(|divergence| format!("{divergence:.5}"))),
+            ("signal to noise", self.snr_db.map(decibels)),
+        ];
+        figures.into_iter().filter_map(|(label, figure)| Some((label, figure?)))
+    }
+}
+
+impl fmt::Display for Evaluation {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let accuracies =
+            [("top-1", self.accuracy), ("top-1 of the reference", self.reference_accuracy)];
+        let accuracies =
+            accuracies.into_iter().filter_map(|(label, share)| Some((label, percent(share?))));
+        let rows =
+            accuracies.chain(self.fidelity()).map(|(label, figure)| vec![label.to_owned(), figure]);
+        let title = format!("{} samples", self.samples);
+        f.write_str(&table(&[&printable(&self.output), &title], 1..2, rows))
+    }
+}
+
+impl fmt::Display for Benchmark {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let rows = self.timings.iter().map(|timing| {
+            vec![
+                timing.model.clone(),
+                bytes(timing.file_bytes),
+                timing.batch_size.to_string(),
+                milliseconds(timing.latency_ms),
+                format!("{:.2}x", timing.speedup),
+            ]
+        });
+        let table = table(&["model", "size", "batch", "latency", "speed-up"], 1..5, rows);
+        write!(f, "{table}\n\nMedians of interleaved calls; threads: {}.", self.threads)
+    }
+}

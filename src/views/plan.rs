@@ -1,0 +1,59 @@
+//! A model and its plan as text.
+
+use super::text::{bytes, count, printable, shape, table};
+use crate::summary::{Inspection, LayerReport, QuantizerReport};
+use std::fmt;
+
+impl fmt::Display for Inspection {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        writeln!(
+            f,
+            "{}",
+            printable(&format!("{}: {}.{}", self.model, self.class_name, self.signature))
+        )?;
+        let (size, parameters) = (bytes(self.file_bytes), count(self.counts.parameters));
+        write!(
+            f,
+            "{size}, {} nodes, {parameters} parameters, {} filters",
+            self.nodes, self.counts.filters
+        )?;
+        if let Some(flops) = self.counts.flops {
+            write!(
+                f,
+                ", {} FLOPs a sample on {}",
+                count(flops),
+                printable(&self.example.join(", "))
+            )?;
+        }
+        let header = ["layer", "weight", "output", "FLOPs", "stored as", "plan"];
+        write!(f, "\n\n{}", table(&header, 1..4, self.plan.layers.iter().map(layer_row)))?;
+        let quantizers = self.plan.quantizers.iter().map(quantizer_row);
+        if quantizers.len() > 0 {
+            write!(
+                f,
+                "\n\n{}",
+                table(&["quantizer", "bits", "mode", "scales", "why"], 1..2, quantizers)
+            )?;
+        }
+        Ok(())
+    }
+}
+
+fn layer_row(layer: &LayerReport) -> Vec<String> {
+    let decisions: Vec<String> =
+        layer.decisions.iter().map(|d| format!("{}: {}", d.decision, d.reason)).collect();
+    vec![
+        layer.name.clone(),
+        layer.weight_shape.as_deref().map(shape).unwrap_or_default(),
+        layer.output_shape.as_deref().map(shape).unwrap_or_default(),
+        layer.flops.map(count).unwrap_or_default(),
+        layer.stored_as.clone(),
+        decisions.join("; "),
+    ]
+}
+
+fn quantizer_row(quantizer: &QuantizerReport) -> Vec<String> {
+    let QuantizerReport { name, bits, mode, per_channel, reason, .. } = quantizer;
+    let scales = if *per_channel { "per channel" } else { "per tensor" };
+    vec![name.clone(), bits.to_string(), (*mode).to_owned(), scales.to_owned(), reason.clone()]
+}

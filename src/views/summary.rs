@@ -1,0 +1,76 @@
+//! The closing table of a run.
+
+use super::text::{bytes, count, decibels, milliseconds, percent, table};
+use crate::summary::{Summary, Verification};
+use std::fmt;
+
+impl fmt::Display for Summary {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        writeln!(f, "{}\n", table(&["", "before", "after", ""], 1..3, self.rows()))?;
+        let layers = &self.plan.layers;
+        let integer = layers
+            .iter()
+            .filter(|l| l.kernel.as_ref().is_some_and(|k| k.starts_with("onednn::q")))
+            .count();
+        let stored = layers.iter().filter(|layer| layer.stored_as.starts_with("int")).count();
+        if stored > 0 {
+            let total = layers.len();
+            writeln!(
+                f,
+                "Of {total} layers, {stored} have integer weights and {integer} run on integer kernels."
+            )?;
+        }
+        let Verification { batch_sizes, snr_db, floor_db } = &self.verification;
+        let sizes = batch_sizes.iter().map(usize::to_string).collect::<Vec<_>>().join(" and ");
+        let (export, ratio) = (self.export, decibels(*snr_db));
+        write!(f, "The {export} export against the simulation, at batch {sizes}: {ratio} ")?;
+        match floor_db {
+            Some(floor) => writeln!(f, "(at least {floor:.1} dB needed).")?,
+            None => writeln!(f, "(not verified: this CPU has no VNNI).")?,
+        }
+        let samples = self.evaluation.samples;
+        match self.evaluated_on {
+            "validation" => write!(f, "Scores are on {samples} validation samples."),
+            "calibration" => {
+                write!(f, "Scores are on the {samples} calibration samples; --val gives fair ones.")
+            }
+            _ => write!(f, "Scores are on made-up input; --val gives real ones."),
+        }
+    }
+}
+
+impl Summary {
+    fn rows(&self) -> Vec<Vec<String>> {
+        let Self { before, after, .. } = self;
+        let size = [bytes(before.file_bytes), bytes(after.file_bytes), percent(self.size_ratio())];
+        let speedup = format!("{:.2}x the speed", before.latency_ms / after.latency_ms);
+        let latency = [milliseconds(before.latency_ms), milliseconds(after.latency_ms), speedup];
+        let mut rows = vec![
+            ("size".to_owned(), size),
+            (format!("latency, batch {}", self.latency_batch_size), latency),
+        ];
+        if let Some((was, is)) =
+            before.counts.flops.zip(after.counts.flops).filter(|(was, is)| was != is)
+        {
+            let share =
+                |was: i64, is: i64| [count(was), count(is), percent(is as f64 / was as f64)];
+            rows.push(("FLOPs".to_owned(), share(was, is)));
+            rows.push((
+                "parameters".to_owned(),
+                share(before.counts.parameters, after.counts.parameters),
+            ));
+        }
+        if let Some((was, is)) = before.accuracy.zip(after.accuracy) {
+            rows.push((
+                "top-1".to_owned(),
+                [percent(was), percent(is), format!("{:+.1} points", (is - was) * 100.0)],
+            ));
+        }
+        let fidelity = self.evaluation.fidelity();
+        rows.extend(
+            fidelity
+                .map(|(label, figure)| (label.to_owned(), [String::new(), figure, String::new()])),
+        );
+        rows.into_iter().map(|(label, cells)| [label].into_iter().chain(cells).collect()).collect()
+    }
+}
