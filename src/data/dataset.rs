@@ -3,6 +3,7 @@
 use super::column::Column;
 use super::{InputSpec, safetensors_file};
 use crate::error::{Error, Result};
+use crate::libtorch::GivenCall;
 use std::path::Path;
 use tch::{IValue, Tensor};
 
@@ -20,7 +21,7 @@ pub(super) enum Source {
     Columns(Vec<Column>),
     /// Tensors that make one call, and have no axis of samples in common.
     OneCall(Vec<Column>),
-    Calls(Vec<Vec<IValue>>),
+    Calls(Vec<GivenCall>),
 }
 
 impl Dataset {
@@ -44,7 +45,7 @@ impl Dataset {
 
     /// The arguments of each call in order. Calls are made as they are, so they may differ in shape.
     pub fn from_calls(calls: impl IntoIterator<Item = Vec<IValue>>) -> Result<Self> {
-        let calls: Vec<_> = calls.into_iter().collect();
+        let calls: Vec<_> = calls.into_iter().map(GivenCall).collect();
         if calls.is_empty() {
             return Err(Error::Data("the dataset has no calls".to_owned()));
         }

@@ -94,7 +94,7 @@ impl Feed {
             Source::Columns(columns) => (columns, false),
             Source::OneCall(columns) => (columns, true),
             Source::Calls(calls) => {
-                let given = &calls[batch.start % calls.len()];
+                let given = &calls[batch.start % calls.len()].0;
                 return self.signature.bind(given, &|tensor| fresh_copy(tensor, device));
             }
         };

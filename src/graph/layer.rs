@@ -71,6 +71,18 @@ impl Layer {
         }
     }
 
+    pub fn input_channels(&self) -> i64 {
+        if self.kind == Kind::TransposedConvolution {
+            self.shape[0]
+        } else {
+            self.shape[1] * self.groups()
+        }
+    }
+
+    pub fn inputs_per_filter(&self) -> i64 {
+        self.shape.iter().product::<i64>() / self.filters()
+    }
+
     /// The axis of the channels in an input or output of `rank` axes.
     pub fn channel_axis(&self, rank: usize) -> usize {
         rank.saturating_sub(if self.convolution.is_some() { self.shape.len() - 1 } else { 1 })

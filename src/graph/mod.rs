@@ -8,6 +8,8 @@ mod layer;
 mod listing;
 mod node;
 mod patch;
+#[cfg(test)]
+mod tests;
 mod traversal;
 
 pub(crate) use aliases::AliasSets;

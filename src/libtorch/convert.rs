@@ -4,6 +4,13 @@ use super::{Argument, Signature, Tag, Type, Value};
 use crate::error::{Error, Result};
 use tch::{Device, IValue, Tensor};
 
+/// A call's arguments as a user gave them.
+#[derive(Debug)]
+pub(crate) struct GivenCall(pub Vec<IValue>);
+
+// SAFETY: `IValue` lacks `Send` only for its pointer to an object, which is owned like a `Value`.
+unsafe impl Send for GivenCall {}
+
 impl Value {
     /// Converts `value` to `ty`, passing each tensor through `on_tensor`.
     pub fn from_ivalue(

@@ -10,6 +10,7 @@ mod script;
 mod types;
 mod value;
 
+pub(crate) use convert::GivenCall;
 pub(crate) use literal::Literal;
 pub(crate) use module::{Attribute, Module, ModuleSource, Signature};
 pub(crate) use operator::{Argument, Operator};

@@ -4,6 +4,8 @@ mod chain;
 mod fold_norm;
 mod pattern;
 mod simplify;
+#[cfg(test)]
+mod tests;
 
 pub(crate) use chain::FusedChain;
 pub(crate) use fold_norm::FoldNorm;

@@ -2,6 +2,8 @@
 
 mod executor;
 mod hooks;
+#[cfg(test)]
+mod tests;
 
 pub(crate) use executor::{Executor, Frame};
 pub(crate) use hooks::{Hooks, InsertionPoint};

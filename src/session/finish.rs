@@ -5,6 +5,7 @@ use super::evaluation::{Scored, score};
 use super::{Session, report};
 use crate::error::Result;
 use crate::export::{self, Artifact, Export, Verifier, write_atomically};
+use crate::graph::Graph;
 use crate::libtorch::Module;
 use crate::summary::{Figures, Summary};
 use std::fmt;
@@ -41,13 +42,19 @@ impl fmt::Debug for Compressed {
 }
 
 impl Session {
+    /// The graph with all hooks made permanent.
+    pub(super) fn strip(&self) -> Result<Graph> {
+        let mut graph = self.graph.clone();
+        self.algorithms.iter().try_for_each(|algorithm| algorithm.strip(&mut graph))?;
+        export::simplify(&mut graph)?;
+        Ok(graph)
+    }
+
     /// Exports the model, verifies the export, and measures it against the original.
     pub fn finish(self) -> Result<Compressed> {
         let _guard = tch::no_grad_guard();
-        let mut stripped = self.graph.clone();
-        self.algorithms.iter().try_for_each(|algorithm| algorithm.strip(&mut stripped))?;
+        let stripped = self.strip()?;
         let mut plan = report::plan(&self, &stripped)?;
-        export::simplify(&mut stripped)?;
         let Artifact { archive, mut kernels } =
             self.progress.step("exporting", || export::build(&stripped, self.export))?;
         plan.layers.iter_mut().for_each(|layer| layer.kernel = kernels.remove(&layer.name));

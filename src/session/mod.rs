@@ -7,6 +7,8 @@ mod feeds;
 mod finish;
 mod model;
 mod report;
+#[cfg(test)]
+mod tests;
 
 pub use benchmark::BenchmarkBuilder;
 pub use builder::SessionBuilder;

@@ -1,86 +1,97 @@
-//! Keeps the calibration runs paused at the layer that is being fitted.
+//! Keeps the calibration runs paused at the node that is being fitted.
 
-use super::{LayerStatistics, Needs};
 use crate::algorithms::Context;
 use crate::data::{Batch, Feed};
 use crate::error::Result;
-use crate::graph::{Graph, Layer, NodeId};
+use crate::graph::{Graph, InPort, NodeId};
 use crate::runtime::{Executor, Frame, Hooks};
 use std::collections::HashMap;
+use tch::Tensor;
 
 const CACHE_BYTES: usize = 768 << 20;
 
-/// Each batch runs once through the changed model and once through the reference. A batch joins
-/// when the cache has room for it from there to the end. So early layers, whose activations are
-/// large and rich in positions, see fewer samples than late ones.
+/// Each batch runs once through the model, however many nodes are fitted. A batch joins when the
+/// cache has room for it from there to the end. So early layers, whose activations are large and
+/// rich in positions, see fewer samples than late ones.
 pub(crate) struct Driver<'a> {
     context: &'a Context<'a>,
     feed: &'a Feed,
     batches: Vec<Batch>,
-    /// How many batches the cache holds at each layer.
-    capacity: HashMap<NodeId, usize>,
-    runs: Vec<Run>,
-}
-
-struct Run {
-    changed: Frame,
-    reference: Frame,
+    /// The most bytes that one paused run takes, from each stop on.
+    peaks: HashMap<NodeId, usize>,
+    runs: Vec<Frame>,
+    /// The same batches in the reference model, if its outputs are wanted.
+    reference_runs: Option<Vec<Frame>>,
 }
 
 impl<'a> Driver<'a> {
-    /// `layers` are those that will be visited, in program order.
+    /// `stops` are the nodes of `graph` that will be visited, in program order.
     pub fn new(
         context: &'a Context<'a>,
+        graph: &Graph,
         feed: &'a Feed,
         samples: usize,
-        layers: &[NodeId],
+        stops: &[NodeId],
     ) -> Result<Self> {
         let (batches, hooks) = (feed.batches(samples), Hooks::default());
-        let executor = Executor::new(context.reference, context.body, context.device, &hooks);
+        let executor = Executor::new(graph, context.body, context.device, &hooks);
         let mut frame = executor.start(feed.call(batches[0])?)?;
         let mut sizes = Vec::new();
-        for &layer in layers {
-            executor.run_until(&mut frame, layer)?;
+        for &stop in stops {
+            executor.run_until(&mut frame, stop)?;
             let before = frame.bytes();
-            executor.run_through(&mut frame, layer)?;
-            sizes.push(before + frame.bytes());
+            executor.run_through(&mut frame, stop)?;
+            sizes.push(before.max(frame.bytes()));
         }
-        let (mut capacity, mut peak) = (HashMap::new(), 1);
-        for (layer, size) in layers.iter().zip(sizes).rev() {
+        let (mut peaks, mut peak) = (HashMap::new(), 1);
+        for (stop, size) in stops.iter().zip(sizes).rev() {
             peak = size.max(peak);
-            capacity.insert(*layer, (CACHE_BYTES / peak).clamp(1, batches.len()));
+            peaks.insert(*stop, peak);
         }
-        Ok(Self { context, feed, batches, capacity, runs: Vec::new() })
+        Ok(Self { context, feed, batches, peaks, runs: Vec::new(), reference_runs: None })
     }
 
-    /// The moments of the layer's input in `graph` with `hooks`, and of its output in the
-    /// reference. Only this layer and later ones may have changed since the last call.
-    pub fn statistics(
+    /// Also runs the reference model, for what each stop should give.
+    pub fn with_targets(self) -> Self {
+        Self { reference_runs: Some(Vec::new()), ..self }
+    }
+
+    pub fn batches_at(&self, stop: NodeId) -> usize {
+        let runs = if self.reference_runs.is_some() { 2 } else { 1 };
+        self.peaks
+            .get(&stop)
+            .map_or(1, |peak| CACHE_BYTES / (peak * runs))
+            .clamp(1, self.batches.len())
+    }
+
+    /// Shows `visit` what `port` reads in each batch, and with targets, what its node gives in
+    /// the reference. Only the last stop and later nodes may have changed since the last call.
+    pub fn visit(
         &mut self,
         graph: &Graph,
         hooks: &Hooks,
-        layer: &Layer,
-        needs: Needs,
-    ) -> Result<LayerStatistics> {
-        let Context { body, device, reference, seed, .. } = *self.context;
+        port: InPort,
+        mut visit: impl FnMut(&Tensor, Option<Tensor>) -> Result<()>,
+    ) -> Result<()> {
+        let Context { body, device, reference, .. } = *self.context;
         let no_hooks = Hooks::default();
         let changed = Executor::new(graph, body, device, hooks);
         let reference = Executor::new(reference, body, device, &no_hooks);
-        let count = self.capacity.get(&layer.node).copied().unwrap_or(1);
-        let mut statistics = LayerStatistics::new(layer, needs, count, seed);
-        for (index, batch) in self.batches.iter().take(count).enumerate() {
+        for (index, batch) in self.batches.iter().take(self.batches_at(port.node)).enumerate() {
             if index == self.runs.len() {
-                self.runs.push(Run {
-                    changed: changed.start(self.feed.call(*batch)?)?,
-                    reference: reference.start(self.feed.call(*batch)?)?,
-                });
+                self.runs.push(changed.start(self.feed.call(*batch)?)?);
+                if let Some(runs) = &mut self.reference_runs {
+                    runs.push(reference.start(self.feed.call(*batch)?)?);
+                }
             }
-            let run = &mut self.runs[index];
-            changed.run_until(&mut run.changed, layer.node)?;
-            let input = changed.read(&mut run.changed, layer.input())?.tensor()?;
-            let target = reference.run_through(&mut run.reference, layer.node)?.tensor()?;
-            statistics.add(&input, &target)?;
+            changed.run_until(&mut self.runs[index], port.node)?;
+            let input = changed.read(&mut self.runs[index], port)?.tensor()?;
+            let target = self
+                .reference_runs
+                .as_mut()
+                .map(|runs| reference.run_through(&mut runs[index], port.node)?.tensor());
+            visit(&input, target.transpose()?)?;
         }
-        Ok(statistics)
+        Ok(())
     }
 }

@@ -1,11 +1,11 @@
-//! Fitting a model layer by layer, front to back, against the float model's own activations.
+//! Fitting a model layer by layer, front to back, on the inputs that each will really get.
 
 mod driver;
 mod patches;
 mod statistics;
 
 pub(crate) use driver::Driver;
-pub(crate) use statistics::{LayerStatistics, Needs};
+pub(crate) use statistics::LayerStatistics;
 
 use crate::error::Result;
 use crate::graph::{Graph, Layer, Patch, Weight};

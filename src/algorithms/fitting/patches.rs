@@ -59,15 +59,14 @@ impl Patches {
         Ok(self.view.f_sum_dim_intlist(axes.as_slice(), false, None)?.f_flatten(0, -1)?)
     }
 
-    /// The same as `of(layer, input).sum()`, without visiting every sample's patches.
-    pub fn sum_of(layer: &Layer, input: &Tensor) -> Result<Tensor> {
-        match layer.convolution {
-            Some(_) => {
-                Self::of(layer, &with_batch_axis(layer, input)?.f_sum_dim_intlist(0, true, None)?)?
-                    .sum()
-            }
-            None => Self::of(layer, input)?.sum(),
-        }
+    /// The sum and the number of an input's patches, without visiting every sample's.
+    pub fn sum_of(layer: &Layer, input: &Tensor) -> Result<(Tensor, i64)> {
+        let batch = match layer.convolution {
+            Some(_) => with_batch_axis(layer, input)?,
+            None => input.f_reshape([-1, layer.shape[1]])?,
+        };
+        let patches = Self::of(layer, &batch.f_sum_dim_intlist(0, true, None)?)?;
+        Ok((patches.sum()?, patches.count() * batch.size()[0]))
     }
 }
 

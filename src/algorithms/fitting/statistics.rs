@@ -5,11 +5,8 @@ use crate::error::{Error, Result};
 use crate::graph::Layer;
 use tch::{Kind, Tensor};
 
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Needs {
-    /// How many patches to sample for the second moments; none skips them.
-    pub rows: i64,
-}
+/// Second moments grow with the square of a filter's inputs, and take 600 MB at this many.
+const MAX_INPUTS: i64 = 12_288;
 
 /// Means are exact; second moments come from a sample of the patches. With g groups and d inputs
 /// to a filter, patches have the shape `[g, rows, d]`.
@@ -17,76 +14,112 @@ pub(crate) struct LayerStatistics {
     layer: Layer,
     rows_per_batch: i64,
     sequence: f64,
-    positions: f64,
-    input_sum: Sum,
-    target_sum: Sum,
+    inputs: Mean,
+    targets: Mean,
     /// Taken off every sampled patch, so that centring loses no precision in `f32`.
     origin: Option<Tensor>,
-    rows: f64,
-    row_sum: Sum,
-    gram: Option<Tensor>,
+    sampled_inputs: Mean,
+    sampled_targets: Mean,
+    gram: Products,
+    cross: Products,
 }
 
 #[derive(Default)]
-struct Sum(Option<Tensor>);
+struct Mean {
+    total: Option<Tensor>,
+    count: f64,
+}
 
-impl Sum {
-    fn add(&mut self, term: &Tensor) -> Result<()> {
-        let term = term.f_to_kind(Kind::Double)?;
-        self.0 = Some(match self.0.take() {
-            Some(total) => total.f_add(&term)?,
-            None => term,
+impl Mean {
+    fn add(&mut self, sum: &Tensor, count: i64) -> Result<()> {
+        let sum = sum.f_to_kind(Kind::Double)?;
+        self.total = Some(match self.total.take() {
+            Some(total) => total.f_add(&sum)?,
+            None => sum,
         });
+        self.count += count as f64;
         Ok(())
     }
 
-    fn over(&self, count: f64) -> Result<Tensor> {
-        Ok(self.0.as_ref().ok_or_else(no_samples)?.f_div_scalar(count)?.f_to_kind(Kind::Float)?)
+    fn add_rows(&mut self, rows: &Tensor) -> Result<()> {
+        self.add(&rows.f_sum_dim_intlist(1, true, None)?, rows.size()[1])
+    }
+
+    fn value(&self) -> Result<Tensor> {
+        Ok(self
+            .total
+            .as_ref()
+            .ok_or_else(no_samples)?
+            .f_div_scalar(self.count)?
+            .f_to_kind(Kind::Float)?)
+    }
+}
+
+#[derive(Default)]
+struct Products(Option<Tensor>);
+
+impl Products {
+    fn add(&mut self, left: &Tensor, right: &Tensor) -> Result<()> {
+        let left = left.f_transpose(1, 2)?;
+        match &mut self.0 {
+            Some(sum) => drop(sum.f_baddbmm_(&left, right)?),
+            None => self.0 = Some(left.f_bmm(right)?),
+        }
+        Ok(())
+    }
+
+    fn covariance(&self, left: &Mean, right: &Mean) -> Result<Tensor> {
+        let mut moments = self.0.as_ref().ok_or_else(no_samples)?.f_div_scalar(left.count)?;
+        Ok(moments.f_baddbmm_(&left.value()?.f_transpose(1, 2)?.f_neg()?, &right.value()?)?)
     }
 }
 
 fn no_samples() -> Error {
-    Error::Data("a layer got only empty inputs from the calibration data".to_owned())
+    Error::Torch("the calibration data gives it only empty tensors".to_owned())
 }
 
 impl LayerStatistics {
-    pub(super) fn new(layer: &Layer, needs: Needs, batches: usize, seed: u64) -> Self {
+    /// Samples about `rows` patches in all from `batches` calls; none gives means alone.
+    pub fn new(layer: &Layer, rows: i64, batches: usize, seed: u64) -> Self {
+        let rows = if layer.inputs_per_filter() > MAX_INPUTS { 0 } else { rows };
         Self {
             layer: layer.clone(),
-            rows_per_batch: (needs.rows as u64).div_ceil(batches as u64) as i64,
+            rows_per_batch: (rows as u64).div_ceil(batches as u64) as i64,
             sequence: (seed % 1_000_003) as f64 * std::f64::consts::SQRT_2,
-            positions: 0.0,
-            input_sum: Sum::default(),
-            target_sum: Sum::default(),
+            inputs: Mean::default(),
+            targets: Mean::default(),
             origin: None,
-            rows: 0.0,
-            row_sum: Sum::default(),
-            gram: None,
+            sampled_inputs: Mean::default(),
+            sampled_targets: Mean::default(),
+            gram: Products::default(),
+            cross: Products::default(),
         }
     }
 
-    pub(super) fn add(&mut self, input: &Tensor, target: &Tensor) -> Result<()> {
-        if target.numel() == 0 {
+    pub fn add(&mut self, input: &Tensor, target: Option<&Tensor>) -> Result<()> {
+        if input.numel() == 0 {
             return Ok(());
         }
-        let targets = Patches::of_output(&self.layer, target)?;
-        self.positions += targets.count() as f64;
-        self.target_sum.add(&targets.sum()?)?;
-        self.input_sum.add(&Patches::sum_of(&self.layer, input)?)?;
+        let (sum, count) = Patches::sum_of(&self.layer, input)?;
+        self.inputs.add(&self.by_group(&sum.f_unsqueeze(0)?)?, count)?;
+        let targets = target.map(|target| Patches::of_output(&self.layer, target)).transpose()?;
+        if let Some(targets) = &targets {
+            self.targets.add(&targets.sum()?, count)?;
+        }
         if self.rows_per_batch == 0 {
             return Ok(());
         }
-        let picked = self.pick(targets.count());
+        let picked = self.pick(count);
         let origin = self.origin.take().map_or_else(|| self.input_mean(), Ok)?;
         let rows =
-            self.by_group(&Patches::of(&self.layer, input)?.rows(&picked)?)?.f_sub(&origin)?;
+            self.by_group(&Patches::of(&self.layer, input)?.rows(&picked)?)?.f_sub_(&origin)?;
         self.origin = Some(origin);
-        self.rows += picked.len() as f64;
-        self.row_sum.add(&rows.f_sum_dim_intlist(1, true, None)?)?;
-        let transposed = rows.f_transpose(1, 2)?;
-        match &mut self.gram {
-            Some(gram) => drop(gram.f_baddbmm_(&transposed, &rows)?),
-            None => self.gram = Some(transposed.f_bmm(&rows)?),
+        self.sampled_inputs.add_rows(&rows)?;
+        self.gram.add(&rows, &rows)?;
+        if let Some(targets) = targets {
+            let wanted = self.by_group(&targets.rows(&picked)?)?;
+            self.sampled_targets.add_rows(&wanted)?;
+            self.cross.add(&rows, &wanted)?;
         }
         Ok(())
     }
@@ -108,26 +141,33 @@ impl LayerStatistics {
 
     /// `[g, 1, d]`
     pub fn input_mean(&self) -> Result<Tensor> {
-        self.by_group(&self.input_sum.over(self.positions)?.f_unsqueeze(0)?)
+        self.inputs.value()
+    }
+
+    /// One value per filter.
+    pub fn target_mean(&self) -> Result<Tensor> {
+        self.targets.value()
     }
 
     /// The number of patches behind the second moments.
     pub fn rows(&self) -> f64 {
-        self.rows
+        self.sampled_inputs.count
     }
 
     /// The covariance of the patches, `[g, d, d]`.
     pub fn covariance(&self) -> Result<Tensor> {
-        let mean = self.row_sum.over(self.rows)?;
-        let mut covariance = self.gram.as_ref().ok_or_else(no_samples)?.f_div_scalar(self.rows)?;
-        Ok(covariance.f_baddbmm_(&mean.f_transpose(1, 2)?.f_neg()?, &mean)?)
+        self.gram.covariance(&self.sampled_inputs, &self.sampled_inputs)
     }
 
-    /// The bias with which `weight` gives the reference's mean output.
-    pub fn matching_bias(&self, weight: &Tensor) -> Result<Tensor> {
+    /// The covariance of the patches with their targets, `[g, d, filters of a group]`.
+    pub fn cross_covariance(&self) -> Result<Tensor> {
+        self.cross.covariance(&self.sampled_inputs, &self.sampled_targets)
+    }
+
+    /// The mean output of each of `filters`, without a bias.
+    pub fn mean_response(&self, filters: &Tensor) -> Result<Tensor> {
         let mean = self.input_mean()?;
-        let weight = weight.f_reshape([self.layer.groups(), -1, mean.size()[2]])?;
-        let response = weight.f_bmm(&mean.f_transpose(1, 2)?)?.f_flatten(0, -1)?;
-        Ok(self.target_sum.over(self.positions)?.f_sub(&response)?)
+        let filters = filters.f_reshape([self.layer.groups(), -1, mean.size()[2]])?;
+        Ok(filters.f_bmm(&mean.f_transpose(1, 2)?)?.f_flatten(0, -1)?)
     }
 }

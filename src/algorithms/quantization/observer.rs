@@ -158,7 +158,8 @@ mod tests {
         code_limit: None,
     };
 
-    /// Two batches of two samples, whose values are even from -k to 2k for k = 1, 2, 3, 4.
+    /// Two batches of two samples, whose values are even from -k to 2k for k = 1, 2, 3, 4. The
+    /// expected ranges are NumPy's.
     fn batches() -> [Tensor; 2] {
         let sample = Tensor::linspace(-1.0, 2.0, 3001, tch::kind::FLOAT_CPU);
         [[1f32, 2.0], [3.0, 4.0]].map(|k| Tensor::from_slice(&k).unsqueeze(1) * &sample)
@@ -168,9 +169,9 @@ mod tests {
     #[case(RangeMethod::MinMax, [-4.0, 8.0])]
     #[case(RangeMethod::MixedMinMax, [-2.5, 5.0])]
     #[case(RangeMethod::MeanMinMax, [-3.0, 6.0])]
-    #[case(RangeMethod::Percentile, [-1.662, 4.457])]
-    #[case(RangeMethod::MeanPercentile, [-1.667, 4.286])]
-    #[case(RangeMethod::Threesigma, [-5.21, 7.13])]
+    #[case(RangeMethod::Percentile, [-1.662, 4.286])]
+    #[case(RangeMethod::MeanPercentile, [-1.667, 4.036])]
+    #[case(RangeMethod::Threesigma, [-6.011, 7.932])]
     fn known_ranges(#[case] method: RangeMethod, #[case] expected: [f64; 2]) {
         let params = Some(Percentiles { min_percentile: 10.0, max_percentile: 87.5 });
         let mut observer =

@@ -46,10 +46,10 @@ impl Distribution {
 
     /// Pulls the ends in, together and then one by one, for as long as that lowers the error.
     fn least_error_range(&self, format: Format, extremes: &Range) -> Result<Range> {
-        // Activations have outliers far from the rest; weights are many, and have none that far.
         let (ratio, steps): (f64, i32) = match (self.is_binned, format.stored_bits()) {
             (true, _) => (0.96, 100),
-            (false, 6..) => (0.98, 12),
+            // With this many levels a clipped weight costs more than finer steps give back.
+            (false, 6..) => return Ok([extremes[0].shallow_clone(), extremes[1].shallow_clone()]),
             (false, _) => (0.95, 30),
         };
         let one_by_one = format.mode == Mode::Asymmetric;

@@ -4,7 +4,7 @@ use super::gptq;
 use super::options::{Options, Rounding};
 use super::weights::WeightQuantizer;
 use crate::algorithms::Context;
-use crate::algorithms::fitting::{Driver, LayerStatistics, Needs, set_bias};
+use crate::algorithms::fitting::{Driver, LayerStatistics, set_bias};
 use crate::encoding::Encoding;
 use crate::error::Result;
 use crate::graph::{Graph, Layer, Patch};
@@ -31,20 +31,25 @@ pub(super) fn round_weights(
         .collect();
     let samples =
         quantizers.iter().map(|quantizer| quantizer.range.num_init_samples).max().unwrap_or(1);
-    let mut driver = feed.map(|feed| Driver::new(context, feed, samples, &driven)).transpose()?;
+    let mut driver =
+        feed.map(|feed| Driver::new(context, graph, feed, samples, &driven)).transpose()?;
 
     // The others come first, as a driven layer's input may depend on any of them.
     let mut ordered: Vec<_> = quantizers.iter_mut().collect();
     ordered.sort_by_key(|quantizer| driven.contains(&quantizer.layer.node));
     context.progress.each("rounding weights", ordered, |quantizer| {
         let layer = &quantizer.layer;
-        let inputs: i64 = layer.shape[1..].iter().product();
-        let needs =
-            Needs { rows: if uses_gptq { MIN_ROWS.max(ROWS_PER_INPUT * inputs) } else { 0 } };
-        let driver = driver.as_mut().filter(|_| driven.contains(&layer.node));
+        let rows =
+            if uses_gptq { MIN_ROWS.max(ROWS_PER_INPUT * layer.inputs_per_filter()) } else { 0 };
         let name = graph.node(layer.node).name.clone();
+        let gather = |driver: &mut Driver| -> Result<LayerStatistics> {
+            let mut statistics =
+                LayerStatistics::new(layer, rows, driver.batches_at(layer.node), context.seed);
+            driver.visit(graph, hooks, layer.input(), |input, _| statistics.add(input, None))?;
+            Ok(statistics)
+        };
         let statistics =
-            driver.map(|driver| driver.statistics(graph, hooks, layer, needs)).transpose()?;
+            driver.as_mut().filter(|_| driven.contains(&layer.node)).map(gather).transpose()?;
         round_layer(quantizer, graph, statistics, options).map_err(|error| error.at(&name))
     })
 }
@@ -54,7 +59,6 @@ fn can_fit(graph: &Graph, layer: &Layer, context: &Context) -> bool {
     layer.kernel_family().is_some()
         && graph.block_of(layer.node) == context.body
         && graph.weight_readers(layer.weight).len() == 1
-        && context.reference.shape(&layer.output().into()) == graph.shape(&layer.output().into())
 }
 
 fn round_layer(
@@ -86,7 +90,15 @@ fn round_layer(
     let rounded = quantizer.weight_from_rows(&codes.f_mul(&levels.scale)?)?;
     let mut patch = Patch::before(graph, layer.node);
     if let Some(statistics) = statistics.filter(|_| options.bias_correction) {
-        set_bias(graph, &mut patch, layer, statistics.matching_bias(&rounded)?)?;
+        // Only this layer's own error is taken out. Matching the float model's means as well would
+        // spread the errors of a few active positions over all, and that grows from layer to layer.
+        let drift = statistics.mean_response(&rounded.f_sub(&stored.encoding.decode()?)?)?;
+        set_bias(
+            graph,
+            &mut patch,
+            layer,
+            layer.bias_values(graph, drift.device())?.f_sub(&drift)?,
+        )?;
     }
     patch.set_weight(layer.weight, stored.with_encoding(Encoding::Dense(rounded)));
     quantizer.levels = Some(levels);

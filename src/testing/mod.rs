@@ -1,5 +1,11 @@
 //! Helpers for unit tests.
 
+mod net;
+mod random;
+
+pub(crate) use net::{Net, node, run, run_with};
+pub(crate) use random::blueprints;
+
 use proptest::test_runner::{Config, RngSeed};
 use tch::Tensor;
 
@@ -18,4 +24,11 @@ pub(crate) fn noise(shape: &[i64], seed: u64) -> Tensor {
     let values: Vec<f32> =
         (0..shape.iter().product()).map(|_: i64| uniform() + uniform() + uniform()).collect();
     Tensor::from_slice(&values).view(shape)
+}
+
+pub(crate) fn decibels(found: &Tensor, expected: &Tensor) -> f64 {
+    assert_eq!(found.size(), expected.size());
+    let mut noise = crate::metrics::Noise::default();
+    noise.add(expected, found).unwrap();
+    noise.decibels()
 }

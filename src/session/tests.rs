@@ -1,0 +1,29 @@
+use super::*;
+use crate::data::Dataset;
+use crate::export;
+use crate::testing::{blueprints, decibels, noise, run, seeded};
+use proptest::prelude::*;
+
+fn model_of(graph: &Graph) -> Model {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&file, export::build(graph, Export::Portable).unwrap().archive).unwrap();
+    Model::load(&file, Device::Cpu).unwrap()
+}
+
+proptest! {
+    #![proptest_config(seeded(48))]
+    #[test]
+    fn integer_kernels_compute_what_was_simulated(blueprint in blueprints()) {
+        let (graph, x) = (blueprint.build(), noise(&blueprint.input_shape(16), 1));
+        let model = model_of(&graph);
+let builder = Session::builder(&model, &Config::recipe("int8").unwrap());
+        let session = builder.calibration(Dataset::from_tensors([("x", x.copy())]).unwrap()).build().unwrap();
+        let simulated = session.simulate(vec![(&x).into()]).unwrap().tensor().unwrap();
+
+        let archive = export::build(&session.strip().unwrap(), Export::Cpu).unwrap().archive;
+        let module = Module::from_archive(&archive, Device::Cpu).unwrap();
+        let exported = module.call("forward", vec![(&x).into()]).unwrap().tensor().unwrap();
+        prop_assert!(decibels(&exported, &simulated) > 35.0);
+        prop_assert!(decibels(&exported, &run(&graph, &x)) > 20.0);
+    }
+}
