@@ -1,0 +1,43 @@
+"""What the tests measure on a loaded model."""
+
+import re
+from collections import Counter
+
+import torch
+from torch.utils._pytree import tree_flatten
+from torch.utils.flop_counter import FlopCounterMode
+
+
+def images(*shape):
+    return lambda count: torch.randn(count, *shape)
+
+
+def decibels(got, want):
+    """The least signal-to-noise ratio of any output; the structures must be equal."""
+    (got, got_tree), (want, want_tree) = tree_flatten(got), tree_flatten(want)
+    assert got_tree == want_tree
+    assert [(t.shape, t.dtype) for t in got] == [(t.shape, t.dtype) for t in want]
+    ratios = [b.float().norm() / (a.float() - b).norm() for a, b in zip(got, want, strict=True)]
+    return 20 * torch.stack(ratios).log10().min().item()
+
+
+def assert_close(result, model, sample, least_db):
+    # TorchScript optimises a method after its first calls.
+    for count in (1, 5, 5):
+        x = sample(count)
+        ratio = decibels(result(x), model(x))
+        assert ratio >= least_db, ratio
+
+
+def operators(script):
+    return Counter(re.findall(r"= (\w+::\w+)", str(script.inlined_graph)))
+
+
+def integer_kernels(script):
+    return sum(count for name, count in operators(script).items() if name.startswith("onednn::q"))
+
+
+def flops(model, x):
+    with torch.jit.optimized_execution(False), FlopCounterMode(display=False) as counter:
+        model(x)
+    return counter.get_total_flops()

@@ -1,0 +1,61 @@
+"""Runs the real binary on models that PyTorch wrote, and loads its results in PyTorch."""
+
+import json
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+TARGET = Path(os.environ.get("CARGO_TARGET_DIR", Path(__file__).parents[2] / "target"))
+BINARY = os.environ.get("TCHPRESS", TARGET / "debug" / "tchpress")
+
+
+class Press:
+    """One model in one folder. Its argument must be called `x`, unless it is the only one."""
+
+    def __init__(self, folder):
+        self.folder = folder
+
+    def save(self, model, sample, form="traced", samples=64):
+        traced = form == "traced"
+        script = torch.jit.trace(model, (sample(2),), strict=False) if traced else None
+        (script or torch.jit.script(model)).save(self.folder / "model.pt")
+        x = sample(samples)
+        items = x.items() if isinstance(x, dict) else enumerate(x)
+        columns = {"x": x} if torch.is_tensor(x) else {f"x.{key}": t for key, t in items}
+        save_file(columns, self.folder / "data.safetensors")
+        return self
+
+    def run(self, *flags, status=0):
+        command = [BINARY, *map(str, flags)]
+        done = subprocess.run(command, cwd=self.folder, text=True, capture_output=True)
+        assert done.returncode == status, done.stderr
+        self.stderr = done.stderr
+        return done.stdout
+
+    def plan_flags(self, compression, data, root):
+        (self.folder / "config.json").write_text(json.dumps({"compression": compression, **root}))
+        return ["--config", "config.json", *(["--data", "data.safetensors"] if data else [])]
+
+    def compress(self, compression, *flags, model="model.pt", data=True, status=0, **root):
+        plan = self.plan_flags(compression, data, root)
+        outputs = ["-o", "out.pt", "--report", "report.json"]
+        self.run("compress", model, *plan, *outputs, *flags, status=status)
+        if status:
+            return self.stderr
+        self.report = json.loads((self.folder / "report.json").read_text())
+        return torch.jit.load(self.folder / "out.pt")
+
+    def inspect(self, compression, *flags, model="model.pt", data=True, **root):
+        plan = self.plan_flags(compression, data, root)
+        return json.loads(self.run("inspect", model, *plan, "--json", *flags))
+
+
+@pytest.fixture
+def press(tmp_path):
+    torch.manual_seed(0)
+    with torch.no_grad():
+        yield Press(tmp_path)
