@@ -1,0 +1,96 @@
+"""What the benchmark scripts share: running tchpress, scoring and timing files, printing tables."""
+
+import argparse
+import os
+import re
+import statistics
+import subprocess
+import time
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file
+from torch import Tensor
+
+WARM_UP_CALLS = 3
+
+
+@dataclass
+class Cost:
+    seconds: float
+    peak_bytes: int
+
+
+def start(description: str | None) -> argparse.Namespace:
+    """Reads the command line, and prints the machine that the figures are for."""
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("binary", type=Path, help="a release build of tchpress")
+    parser.add_argument("workloads", type=Path, help="the folder that workloads.py wrote")
+    parser.add_argument("--models", nargs="+", default=["resnet18", "resnet50"])
+    options = parser.parse_args()
+    warnings.simplefilter("ignore")
+    torch.set_grad_enabled(False)
+    info = Path("/proc/cpuinfo").read_text()
+    name = re.findall(r"model name\s*: (.*)", info)[0]
+    vnni = "with" if "vnni" in info else "without"
+    print(f"{name}, {vnni} VNNI, {torch.get_num_threads()} threads, torch {torch.__version__}\n")
+    return options
+
+
+def compress(binary: Path, folder: Path, output: Path, *flags: str) -> Cost:
+    data = folder / "calibration.safetensors"
+    command = [binary, "compress", folder / "model.pt", "--data", data, "-o", output, *flags]
+    began = time.perf_counter()
+    # A child starts with its parent's peak, so the peak is read from the child's own record.
+    with subprocess.Popen([os.fspath(part) for part in command], stdout=subprocess.DEVNULL) as run:
+        peak = 0
+        while run.poll() is None:
+            found = re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{run.pid}/status").read_text())
+            peak = int(found[0]) * 1024 if found else peak
+            time.sleep(0.1)
+    if run.returncode:
+        raise SystemExit(f"tchpress failed on {folder}")
+    return Cost(time.perf_counter() - began, peak)
+
+
+class Validation:
+    """A workload's validation set, and the float model's answers on it."""
+
+    def __init__(self, folder: Path) -> None:
+        tensors = load_file(folder / "validation.safetensors")
+        self.images, self.labels = tensors["x"], tensors["labels"]
+        self.reference = self.answers(folder / "model.pt")
+
+    def answers(self, file: Path) -> Tensor:
+        model = torch.jit.load(file)
+        return torch.cat([model(x) for x in self.images.split(8)]).log_softmax(1)
+
+    def top1(self, answers: Tensor) -> float:
+        return (answers.argmax(1) == self.labels).float().mean().item()
+
+    def divergence(self, answers: Tensor) -> float:
+        return (self.reference.exp() * (self.reference - answers)).sum(1).mean().item()
+
+
+def latencies(files: Sequence[Path], x: Tensor, rounds: int) -> list[float]:
+    """Median milliseconds. The files take turns, so that a change in load meets all alike."""
+    models = [torch.jit.load(file) for file in files]
+    times: list[list[float]] = [[] for _ in models]
+    for _ in range(WARM_UP_CALLS + rounds):
+        for model, own in zip(models, times, strict=True):
+            began = time.perf_counter()
+            model(x)
+            own.append(time.perf_counter() - began)
+    return [1000 * statistics.median(own[WARM_UP_CALLS:]) for own in times]
+
+
+def print_header(*cells: str) -> None:
+    print_row(*cells)
+    print("|---" * len(cells) + "|")
+
+
+def print_row(*cells: str) -> None:
+    print(f"| {' | '.join(cells)} |", flush=True)
