@@ -2,6 +2,7 @@
 
 mod fitting;
 mod one_or_many;
+pub(crate) mod pruning;
 pub(crate) mod quantization;
 mod scopes;
 
@@ -46,6 +47,8 @@ pub(crate) struct Context<'a> {
     /// The model before any algorithm changed it.
     pub reference: &'a Graph,
     pub calibration: Option<&'a Feed>,
+    /// Inputs of the right shapes, even if they are made up.
+    pub example: Option<&'a Feed>,
     pub device: Device,
     pub seed: u64,
     /// Whether the export can hold activation quantizers.
@@ -54,6 +57,14 @@ pub(crate) struct Context<'a> {
 }
 
 impl Context<'_> {
+    fn require_example(&self) -> Result<&Feed> {
+        self.example.ok_or_else(|| {
+            Error::Data(
+                "the shapes of the model's inputs are unknown; give --data or --input".to_owned(),
+            )
+        })
+    }
+
     fn require_calibration(&self, purpose: &str, alternative: &str) -> Result<&Feed> {
         self.calibration.ok_or_else(|| {
             Error::Data(format!("{purpose} needs calibration data: give --data, or {alternative}"))

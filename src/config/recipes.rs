@@ -2,7 +2,11 @@
 
 use crate::error::{Error, Result};
 
-const RECIPES: &[(&str, &str)] = &[("int8", include_str!("../../assets/recipes/int8.json"))];
+const RECIPES: &[(&str, &str)] = &[
+    ("int8", include_str!("../../assets/recipes/int8.json")),
+    ("prune", include_str!("../../assets/recipes/prune.json")),
+    ("prune-int8", include_str!("../../assets/recipes/prune-int8.json")),
+];
 
 pub(super) fn names() -> impl Iterator<Item = &'static str> {
     RECIPES.iter().map(|(name, _)| *name)

@@ -2,13 +2,14 @@
 
 use super::typed;
 use crate::algorithms::Algorithm;
+use crate::algorithms::pruning::{self, Pruning};
 use crate::algorithms::quantization::{self, Quantization, TargetDevice};
 use crate::error::{Error, Result, suggestion};
 use serde::Serialize;
 use serde_json::Value as Json;
 
 /// In the order in which algorithms run.
-const NAMES: [&str; 1] = [quantization::NAME];
+const NAMES: [&str; 2] = [pruning::NAME, quantization::NAME];
 
 /// Keys that NNCF accepts and that change nothing here.
 const IDLE_QUANTIZATION_KEYS: &[&str] = &[
@@ -21,15 +22,30 @@ const IDLE_QUANTIZATION_KEYS: &[&str] = &[
     "activations.unified_scale_ops",
 ];
 
+const IDLE_PRUNING_KEYS: &[&str] = &[
+    "compression_lr_multiplier",
+    "pruning_init",
+    "params.schedule",
+    "params.num_init_steps",
+    "params.pruning_steps",
+    "params.prune_batch_norms",
+    "params.interlayer_ranking_type",
+    "params.legr_params",
+    "params.save_ranking_coeffs_path",
+    "params.load_ranking_coeffs_path",
+];
+
 #[derive(Clone, Debug, Serialize)]
 #[serde(tag = "algorithm", rename_all = "snake_case")]
 pub(super) enum Section {
+    FilterPruning(pruning::Options),
     Quantization(Box<quantization::Options>),
 }
 
 impl Section {
     pub fn algorithm(&self, target: Option<TargetDevice>) -> Box<dyn Algorithm> {
         match self {
+            Self::FilterPruning(options) => Box::new(Pruning::new(options.clone())),
             Self::Quantization(options) => Box::new(Quantization::new(*options.clone(), target)),
         }
     }
@@ -53,12 +69,30 @@ pub(super) fn read(compression: Json, target: Option<TargetDevice>) -> Result<Ve
             let (known, hint) = (NAMES.join(", "), suggestion(&name, NAMES));
             fail(format!("the algorithm `{name}` is not supported (these are: {known}){hint}"))
         })?;
-        let section = read_quantization(entry, &place, target)?;
+        let section = match name.as_str() {
+            pruning::NAME => read_pruning(entry, &place)?,
+            _ => read_quantization(entry, &place, target)?,
+        };
         if sections[position].replace(section).is_some() {
             return Err(fail(format!("`{name}` is listed twice")));
         }
     }
     Ok(sections.into_iter().flatten().collect())
+}
+
+fn read_pruning(mut entry: Json, place: &str) -> Result<Section> {
+    let fail = |cause: String| Error::Config(format!("{place}: {cause}"));
+    if let Some(ranking) =
+        entry.pointer("/params/interlayer_ranking_type").filter(|r| *r != "unweighted_ranking")
+    {
+        return Err(fail(format!(
+            "the ranking {ranking} is not supported; use `all_weights` with the importance `output_error`"
+        )));
+    }
+    drop_idle_keys(&mut entry, place, IDLE_PRUNING_KEYS);
+    let mut options: pruning::Options = typed(entry, place)?;
+    options.complete().map_err(fail)?;
+    Ok(Section::FilterPruning(options))
 }
 
 fn read_quantization(

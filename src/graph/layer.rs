@@ -23,6 +23,8 @@ pub(crate) struct Convolution {
     pub stride: Vec<i64>,
     pub padding: Vec<i64>,
     pub dilation: Vec<i64>,
+    /// Zeros unless it is transposed.
+    pub output_padding: Vec<i64>,
     pub groups: i64,
 }
 
@@ -99,6 +101,21 @@ impl Layer {
             Kind::Linear => Some(KernelFamily::Linear),
             _ => None,
         }
+    }
+
+    /// The weight as `[filters, inputs of a group, ...]`: for a transposed convolution, that of the
+    /// plain one which it equals.
+    pub fn filters_first(&self, weight: &Tensor) -> Result<Tensor> {
+        self.weight_from_filters(weight, self.groups())
+    }
+
+    /// The inverse of [`Self::filters_first`], for filters in this many groups.
+    pub fn weight_from_filters(&self, filters: &Tensor, groups: i64) -> Result<Tensor> {
+        if self.kind != Kind::TransposedConvolution {
+            return Ok(filters.f_contiguous()?);
+        }
+        let swapped = filters.f_unflatten(0, [groups, -1])?.f_transpose(1, 2)?.f_flatten(0, 1)?;
+        Ok(swapped.f_flip((2..filters.dim() as i64).collect::<Vec<_>>())?.f_contiguous()?)
     }
 
     /// Zeros if it has none.
@@ -192,6 +209,10 @@ fn convolution_settings(node: &Node, axes: usize) -> Option<Convolution> {
         stride: per_axis("stride")?,
         padding: per_axis("padding")?,
         dilation: per_axis("dilation")?,
+        output_padding: match node.kind() {
+            Kind::TransposedConvolution => per_axis("output_padding")?,
+            _ => vec![0; axes],
+        },
         groups: node.literal("groups")?.as_int().filter(|groups| *groups > 0)?,
     })
 }

@@ -1,7 +1,7 @@
 //! Finding nodes by what they are and where they lie. Paths follow tensors' values, so they do
 //! not pass through a node that only reads a size.
 
-use super::{BlockId, Graph, InPort, NodeId, OutPort};
+use super::{BlockId, Graph, InPort, NodeId, Operand, OutPort};
 use crate::ops::Kind;
 use petgraph::Direction::{self, Incoming, Outgoing};
 use std::collections::{BTreeSet, HashSet};
@@ -71,6 +71,15 @@ impl Graph {
         let list = self.node(concat).inputs.first()?.value()?.node;
         let is_own = self.kind(list) == Kind::Pack && self.sole_reader(list)?.node == concat;
         (self.kind(concat) == Kind::Concat && is_own).then_some(list)
+    }
+
+    /// The items of a list of integers that is a literal, or is built for its readers alone.
+    pub fn list_items(&self, list: &Operand) -> Option<Vec<Operand>> {
+        if let Some(literal) = list.literal() {
+            return Some(literal.as_ints()?.iter().map(|item| (*item).into()).collect());
+        }
+        let node = self.node(list.value()?.node);
+        (node.kind() == Kind::Pack && !self.is_pinned(list)).then(|| node.inputs.clone())
     }
 
     /// The node whose outputs are the pieces of a split, if only it reads their list.

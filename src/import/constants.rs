@@ -63,7 +63,7 @@ fn is_worth_storing(graph: &Graph, port: InPort) -> bool {
         Kind::Embedding => port.index == 0,
         Kind::BatchNorm | Kind::Norm | Kind::PRelu => port.index > 0,
         kind if Kind::LAYERS.contains(&kind) => port.index > 0,
-        Kind::Add | Kind::Subtract | Kind::Multiply | Kind::Divide => {
+        Kind::Add | Kind::Subtract | Kind::Multiply | Kind::Divide | Kind::Elementwise => {
             let shape = graph.shape(graph.operand(port));
             shape.is_some_and(|shape| shape.iter().filter(|size| **size > 1).count() == 1)
         }

@@ -13,7 +13,7 @@ pub(crate) use guess::likely_inputs;
 use crate::data::Feed;
 use crate::error::Result;
 use crate::graph::{BlockId, Example, Graph};
-use crate::libtorch::Module;
+use crate::libtorch::{Module, Value};
 use crate::rewrite::rewrite;
 use crate::runtime::{Executor, Hooks, InsertionPoint};
 use std::cell::RefCell;
@@ -48,7 +48,15 @@ pub(crate) fn record_examples(
     feed: &Feed,
     batch_size: usize,
 ) -> Result<()> {
-    let (device, arguments) = (feed.device(), feed.call(feed.batch_of(0, batch_size))?);
+    record_call(graph, body, feed.device(), feed.call(feed.batch_of(0, batch_size))?)
+}
+
+pub(crate) fn record_call(
+    graph: &mut Graph,
+    body: BlockId,
+    device: Device,
+    arguments: Vec<Value>,
+) -> Result<()> {
     let examples = RefCell::new(Vec::new());
     let mut hooks = Hooks::default();
     for port in graph.nodes_under(body).into_iter().flat_map(|node| graph.output_ports(node)) {

@@ -31,6 +31,8 @@ pub(crate) enum Kind {
     Multiply,
     Divide,
 
+    /// Any other function of the elements of tensors that broadcast.
+    Elementwise,
     MaxPool,
     AveragePool,
     Mean,

@@ -64,6 +64,7 @@ pub(super) fn kind_of(name: &str, overload: &str, schema: &Operator) -> Kind {
         "sub" | "rsub" => Kind::Subtract,
         "mul" => Kind::Multiply,
         "div" => Kind::Divide,
+        "maximum" | "minimum" | "expand_as" => Kind::Elementwise,
 
         "max_pool1d" | "max_pool2d" | "max_pool3d" => Kind::MaxPool,
         "avg_pool1d"

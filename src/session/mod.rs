@@ -95,6 +95,7 @@ impl Session {
                 body: self.method.body,
                 reference: &self.reference,
                 calibration: self.feeds.calibration.as_ref(),
+                example: self.feeds.example().ok(),
                 device: self.device,
                 seed: self.seed,
                 quantizes_activations: self.export != Export::Portable,

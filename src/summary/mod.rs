@@ -7,7 +7,7 @@ mod progress;
 pub(crate) use measurements::Timing;
 pub use measurements::{Benchmark, Evaluation};
 pub use plan::Inspection;
-pub(crate) use plan::{Counts, Decision, LayerReport, Plan, QuantizerReport};
+pub(crate) use plan::{ClusterReport, Counts, Decision, LayerReport, Plan, QuantizerReport};
 pub use progress::Progress;
 pub(crate) use progress::Reporter;
 

@@ -31,6 +31,7 @@ pub(crate) struct Counts {
 pub(crate) struct Plan {
     pub layers: Vec<LayerReport>,
     pub quantizers: Vec<QuantizerReport>,
+    pub pruning_clusters: Vec<ClusterReport>,
 }
 
 #[derive(Clone, Debug, Serialize)]
@@ -69,6 +70,20 @@ pub(crate) struct QuantizerReport {
     /// The values that it can represent, once it is fitted.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub range: Option<[f64; 2]>,
+}
+
+/// Layers whose filters can only be pruned together.
+#[derive(Clone, Debug, Serialize)]
+pub(crate) struct ClusterReport {
+    pub layers: Vec<String>,
+    pub norms: Vec<String>,
+    /// The layers that lose inputs with them.
+    pub consumers: Vec<String>,
+    pub channels: usize,
+    /// Absent while that depends on a ranking across clusters that has not been made.
+    pub kept: Option<usize>,
+    /// Why it is blocked, if it is.
+    pub reason: Option<String>,
 }
 
 impl Plan {

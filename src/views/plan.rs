@@ -1,7 +1,7 @@
 //! A model and its plan as text.
 
 use super::text::{bytes, count, printable, shape, table};
-use crate::summary::{Inspection, LayerReport, QuantizerReport};
+use crate::summary::{ClusterReport, Inspection, LayerReport, QuantizerReport};
 use std::fmt;
 
 impl fmt::Display for Inspection {
@@ -27,6 +27,11 @@ impl fmt::Display for Inspection {
         }
         let header = ["layer", "weight", "output", "FLOPs", "stored as", "plan"];
         write!(f, "\n\n{}", table(&header, 1..4, self.plan.layers.iter().map(layer_row)))?;
+        let clusters = self.plan.pruning_clusters.iter().enumerate().flat_map(cluster_rows);
+        if !self.plan.pruning_clusters.is_empty() {
+            let header = ["cluster", "channels", "kept", "layers", "blocked because"];
+            write!(f, "\n\n{}", table(&header, 0..3, clusters))?;
+        }
         let quantizers = self.plan.quantizers.iter().map(quantizer_row);
         if quantizers.len() > 0 {
             write!(
@@ -56,4 +61,20 @@ fn quantizer_row(quantizer: &QuantizerReport) -> Vec<String> {
     let QuantizerReport { name, bits, mode, per_channel, reason, .. } = quantizer;
     let scales = if *per_channel { "per channel" } else { "per tensor" };
     vec![name.clone(), bits.to_string(), (*mode).to_owned(), scales.to_owned(), reason.clone()]
+}
+
+/// One row for each layer.
+fn cluster_rows((index, cluster): (usize, &ClusterReport)) -> Vec<Vec<String>> {
+    let kept = cluster.kept.map_or("?".to_owned(), |kept| kept.to_string());
+    let mut first = Some([
+        index.to_string(),
+        cluster.channels.to_string(),
+        kept,
+        cluster.reason.clone().unwrap_or_default(),
+    ]);
+    let row = |layer: &String| {
+        let [index, channels, kept, reason] = first.take().unwrap_or_default();
+        vec![index, channels, kept, layer.clone(), reason]
+    };
+    cluster.layers.iter().map(row).collect()
 }

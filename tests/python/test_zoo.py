@@ -1,7 +1,7 @@
 """Every awkward model survives every job."""
 
 import pytest
-from checks import assert_close, integer_kernels
+from checks import assert_close, flops, integer_kernels
 from zoo import CASES
 
 MODELS = [(name, form) for name, case in CASES.items() for form in case.forms]
@@ -17,3 +17,16 @@ def test_copy_and_int8(press, name, form):
     result = press.compress({"algorithm": "quantization"})
     assert_close(result, model, case.sample, 20)
     assert integer_kernels(result) > 0 or not case.needs_integer_kernels
+
+
+@pytest.mark.parametrize(("name", "form"), [(name, case.forms[0]) for name, case in CASES.items()])
+@pytest.mark.parametrize("repair", ["refit", "fold"])
+def test_pruning_removes_the_dead_filters(press, name, form, repair):
+    case = CASES[name]
+    model = case.build().eval()
+    params = {"pruning_target": 0.25, "prune_first_conv": True, "refit": repair == "refit"}
+    quarter = {"algorithm": "filter_pruning", "params": params}
+    result = press.save(model, case.sample, form).compress(quarter, "--export", "portable")
+    assert_close(result, model, case.sample, 45 if case.prunes_exactly else 3)
+    x = case.sample(2)
+    assert flops(result, x) <= case.cost * flops(model, x)

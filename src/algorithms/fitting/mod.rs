@@ -7,22 +7,39 @@ mod statistics;
 pub(crate) use driver::Driver;
 pub(crate) use statistics::LayerStatistics;
 
-use crate::error::Result;
-use crate::graph::{Graph, Layer, Patch, Weight};
+use crate::error::{Error, Result};
+use crate::graph::{Graph, NodeId, Patch, Weight};
 use tch::Tensor;
 
-/// Gives the layer a bias of its own.
-pub(crate) fn set_bias(
-    graph: &Graph,
-    patch: &mut Patch,
-    layer: &Layer,
-    bias: Tensor,
+/// Adds to each layer's bias. The layer gets one of its own, as others may share the old one.
+pub(crate) fn shift_biases(
+    graph: &mut Graph,
+    shifts: impl IntoIterator<Item = (NodeId, Tensor)>,
 ) -> Result<()> {
-    let name = match layer.bias {
-        Some(old) => graph.weight(old).name.clone(),
-        None => format!("bias({})", graph.weight(layer.weight).name),
-    };
-    let bias = patch.add_weight(Weight::parameter(name, bias));
-    patch.set_input(layer.bias_port(), bias);
+    for (id, shift) in shifts {
+        let layer = graph.layer(id).ok_or_else(|| Error::internal("only a layer has a bias"))?;
+        let name = match layer.bias {
+            Some(old) => graph.weight(old).name.clone(),
+            None => format!("bias({})", graph.weight(layer.weight).name),
+        };
+        let mut patch = Patch::before(graph, id);
+        let bias = patch.add_weight(Weight::parameter(
+            name,
+            layer.bias_values(graph, shift.device())?.f_add(&shift)?,
+        ));
+        patch.set_input(layer.bias_port(), bias);
+        graph.apply(patch)?;
+    }
     Ok(())
+}
+
+/// What to add to the diagonal of a covariance, given that diagonal as `[groups, d]`.
+///
+/// A covariance from few rows has directions that only seem unused; damping distrusts them. It
+/// follows each input's own variance, as channels differ widely in scale, plus `floor` times the
+/// mean one.
+pub(crate) fn damping(variances: &Tensor, rows: f64, floor: f64) -> Result<Tensor> {
+    let (variances, share) = (variances.f_abs()?, 0.003 + 0.03 * variances.size()[1] as f64 / rows);
+    let floor = variances.f_mean_dim(1, true, None)?.f_mul_scalar(floor)?.f_add_scalar(1e-17)?;
+    Ok(variances.f_add(&floor)?.f_mul_scalar(share)?)
 }

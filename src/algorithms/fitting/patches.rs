@@ -2,6 +2,7 @@
 
 use crate::error::Result;
 use crate::graph::Layer;
+use crate::ops::Kind;
 use tch::Tensor;
 
 /// A view of an input in which the leading axes are positions and the rest are one patch.
@@ -16,14 +17,26 @@ impl Patches {
             let view = input.f_reshape([-1, layer.shape[1]])?;
             return Ok(Self { positions: vec![view.size()[0]], view });
         };
-        let padding: Vec<i64> = convolution.padding.iter().rev().flat_map(|p| [*p, *p]).collect();
         let mut view = with_batch_axis(layer, input)?;
-        if padding.iter().any(|p| *p != 0) {
-            view = view.f_constant_pad_nd(padding)?;
+        let mut padding: Vec<[i64; 2]> =
+            convolution.padding.iter().map(|both| [*both; 2]).collect();
+        let mut strides = convolution.stride.clone();
+        // A transposed convolution is a plain one over an input with zeros between its values.
+        if layer.kind == Kind::TransposedConvolution {
+            view = spread(&view, &strides)?;
+            strides.fill(1);
+            for (axis, ends) in padding.iter_mut().enumerate() {
+                let start = (layer.shape[axis + 2] - 1) * convolution.dilation[axis] - ends[0];
+                *ends = [start, start + convolution.output_padding[axis]];
+            }
+        }
+        if padding.iter().any(|ends| *ends != [0, 0]) {
+            view =
+                view.f_constant_pad_nd(padding.into_iter().rev().flatten().collect::<Vec<_>>())?;
         }
         view = view.f_movedim(1, -1)?;
         for (axis, kernel) in layer.shape[2..].iter().enumerate() {
-            let (dilation, stride) = (convolution.dilation[axis], convolution.stride[axis]);
+            let (dilation, stride) = (convolution.dilation[axis], strides[axis]);
             let windows = view.f_unfold(axis as i64 + 1, (kernel - 1) * dilation + 1, stride)?;
             view = windows.f_slice(-1, None, None, dilation)?;
         }
@@ -76,4 +89,51 @@ fn with_batch_axis(layer: &Layer, tensor: &Tensor) -> Result<Tensor> {
     } else {
         tensor.shallow_clone()
     })
+}
+
+fn spread(batch: &Tensor, strides: &[i64]) -> Result<Tensor> {
+    let mut shape = batch.size();
+    shape[2..].iter_mut().zip(strides).for_each(|(size, stride)| *size = (*size - 1) * stride + 1);
+    let spread = Tensor::f_zeros(shape, (batch.f_kind()?, batch.device()))?;
+    let slice = |view: Tensor, (axis, stride): (i64, &i64)| view.f_slice(axis, None, None, *stride);
+    (2..).zip(strides).try_fold(spread.shallow_clone(), slice)?.f_copy_(batch)?;
+    Ok(spread)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::graph::Operand;
+    use crate::testing::{Net, decibels, node, noise, run, seeded};
+    use proptest::prelude::*;
+
+    proptest! {
+        #![proptest_config(seeded(64))]
+        #[test]
+        fn patches_times_filters_are_the_output(
+            is_transposed: bool, kernel in 1i64..4, stride in 1i64..4, padding in 0i64..3, dilation in 1i64..3, groups in 1i64..3,
+        ) {
+            let ((mut net, x), input) = (Net::new(&[2, 4, 7, 6], 0), noise(&[3, 4, 7, 6], 1));
+            let pair = |first: i64, second: i64| Operand::from(vec![first, second]);
+            let [strides, padding, dilation] = [pair(stride, 2), pair(padding, 1), pair(dilation, 1)];
+            let output = if is_transposed {
+                let weight = net.weight(&[4, 6 / groups, kernel, 2]);
+                net.call("aten::conv_transpose2d.input", [x, weight, Operand::NONE, strides, padding, pair(stride - 1, 0), groups.into(), dilation])
+            } else {
+                let weight = net.weight(&[6, 4 / groups, kernel, 2]);
+                net.call("aten::conv2d", [x, weight, Operand::NONE, strides, padding, dilation, groups.into()])
+            };
+            let graph = net.finish(output.clone());
+            let layer = graph.layer(node(&output)).unwrap();
+            let weight = graph.weight(layer.weight).encoding.decode().unwrap();
+            let filters = layer.filters_first(&weight).unwrap();
+            prop_assert_eq!(layer.weight_from_filters(&filters, groups).unwrap(), weight);
+
+            let patches = Patches::of(&layer, &input).unwrap();
+            let all: Vec<i64> = (0..patches.count()).collect();
+            let matrix = Tensor::block_diag(&filters.flatten(1, -1).chunk(groups, 0));
+            let expected = Patches::of_output(&layer, &run(&graph, &input)).unwrap().rows(&all).unwrap();
+            prop_assert!(decibels(&patches.rows(&all).unwrap().mm(&matrix.tr()), &expected) > 100.0);
+        }
+    }
 }

@@ -96,6 +96,11 @@ impl LayerStatistics {
         }
     }
 
+    /// Goes on with another use of the same weight, which may have other strides or padding.
+    pub fn switch_to(&mut self, layer: &Layer) {
+        self.layer = layer.clone();
+    }
+
     pub fn add(&mut self, input: &Tensor, target: Option<&Tensor>) -> Result<()> {
         if input.numel() == 0 {
             return Ok(());

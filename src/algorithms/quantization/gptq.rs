@@ -6,10 +6,12 @@
 //! one Cholesky factor and no inverse.
 
 use super::levels::Levels;
+use crate::algorithms::fitting::damping;
 use crate::error::Result;
 use tch::Tensor;
 
 const BLOCK: i64 = 64;
+const DAMPING_FLOOR: f64 = 0.1;
 
 /// `weight` is `[filters, d]`, and `covariance` is `[groups, d, d]`, from `rows` patches.
 /// Returns the codes.
@@ -23,7 +25,7 @@ pub(super) fn round(
     // The most active inputs go last, and so are rounded first, when most is left to make up.
     let variances = covariance.f_diagonal(0, 1, 2)?;
     let order = variances.f_sum_dim_intlist(0, false, None)?.f_argsort_stable(true, 0, false)?;
-    let damping = damping(&variances, rows)?.f_index_select(1, &order)?;
+    let damping = damping(&variances, rows, DAMPING_FLOOR)?.f_index_select(1, &order)?;
     drop(variances);
     let sorted = covariance.f_index_select(1, &order)?;
     drop(covariance);
@@ -70,14 +72,6 @@ pub(super) fn round(
     Ok(codes.f_index_select(1, &order.f_argsort(0, false)?)?)
 }
 
-/// A covariance from few rows has directions that only seem unused; damping distrusts them. It
-/// mostly follows each input's own variance, as channels differ widely in scale.
-fn damping(variances: &Tensor, rows: f64) -> Result<Tensor> {
-    let (variances, share) = (variances.f_abs()?, 0.003 + 0.03 * variances.size()[1] as f64 / rows);
-    let floor = variances.f_mean_dim(1, true, None)?.f_mul_scalar(0.1)?.f_add_scalar(1e-17)?;
-    Ok(variances.f_add(&floor)?.f_mul_scalar(share)?)
-}
-
 #[cfg(test)]
 mod tests {
     use super::super::levels::Format;
@@ -88,7 +82,8 @@ mod tests {
 
     /// GPTQ as published: round one input at a time, and update the rest through the inverse.
     fn naive(weight: &Tensor, levels: &Levels, covariance: &Tensor, rows: f64) -> Tensor {
-        let damping = damping(&covariance.diag(0).unsqueeze(0), rows).unwrap().squeeze_dim(0);
+        let damping =
+            damping(&covariance.diag(0).unsqueeze(0), rows, DAMPING_FLOOR).unwrap().squeeze_dim(0);
         let mut inverse = (covariance + damping.diag(0)).inverse();
         let (mut remaining, codes) = (weight.copy(), weight.zeros_like());
         for k in Vec::<i64>::try_from(covariance.diag(0).argsort(0, true)).unwrap() {

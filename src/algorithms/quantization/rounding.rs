@@ -4,7 +4,7 @@ use super::gptq;
 use super::options::{Options, Rounding};
 use super::weights::WeightQuantizer;
 use crate::algorithms::Context;
-use crate::algorithms::fitting::{Driver, LayerStatistics, set_bias};
+use crate::algorithms::fitting::{Driver, LayerStatistics, shift_biases};
 use crate::encoding::Encoding;
 use crate::error::Result;
 use crate::graph::{Graph, Layer, Patch};
@@ -88,19 +88,16 @@ fn round_layer(
         }
     };
     let rounded = quantizer.weight_from_rows(&codes.f_mul(&levels.scale)?)?;
+    // Only this layer's own error is taken out. Matching the float model's means as well would
+    // spread the errors of a few active positions over all, and that grows from layer to layer.
+    let lost = stored.encoding.decode()?.f_sub(&rounded)?;
+    let shift = statistics
+        .filter(|_| options.bias_correction)
+        .map(|s| s.mean_response(&lost))
+        .transpose()?;
     let mut patch = Patch::before(graph, layer.node);
-    if let Some(statistics) = statistics.filter(|_| options.bias_correction) {
-        // Only this layer's own error is taken out. Matching the float model's means as well would
-        // spread the errors of a few active positions over all, and that grows from layer to layer.
-        let drift = statistics.mean_response(&rounded.f_sub(&stored.encoding.decode()?)?)?;
-        set_bias(
-            graph,
-            &mut patch,
-            layer,
-            layer.bias_values(graph, drift.device())?.f_sub(&drift)?,
-        )?;
-    }
     patch.set_weight(layer.weight, stored.with_encoding(Encoding::Dense(rounded)));
+    graph.apply(patch)?;
     quantizer.levels = Some(levels);
-    graph.apply(patch)
+    shift_biases(graph, shift.map(|shift| (quantizer.layer.node, shift)))
 }

@@ -143,7 +143,7 @@ impl Kernel {
     }
 
     fn geometry(&self) -> Vec<Operand> {
-        let Some(Convolution { stride, padding, dilation, groups }) = &self.layer.convolution
+        let Some(Convolution { stride, padding, dilation, groups, .. }) = &self.layer.convolution
         else {
             return Vec::new();
         };

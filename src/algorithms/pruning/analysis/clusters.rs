@@ -1,0 +1,143 @@
+//! Sorts channels into clusters: sets that lie in the same layers and pieces, and so are
+//! interchangeable when it comes to widths and FLOPs.
+
+use super::{Channel, Edit, TrackedLayer};
+use crate::graph::{Graph, NodeId};
+use crate::ops::Kind;
+use indexmap::IndexMap;
+use std::collections::{BTreeSet, HashMap};
+use std::rc::Rc;
+
+/// Kernels work on this many channels at a time.
+const WIDTH_MULTIPLE: usize = 8;
+
+pub(in crate::algorithms::pruning) struct Cluster {
+    pub channels: Vec<Channel>,
+    /// The layers that write the channels and those that mix them: each one's place in the
+    /// analysis, and how many of its filters or inputs one channel stands for.
+    pub producers: Vec<(usize, usize)>,
+    pub consumers: Vec<(usize, usize)>,
+    pub norms: Vec<NodeId>,
+    /// Equal sets of positions in `channels` that must lose equally many, so that the groups of
+    /// grouped convolutions stay equal.
+    pub groups: Vec<Vec<usize>>,
+    /// Why no channel can go, if so.
+    pub blocked: Option<String>,
+}
+
+impl Cluster {
+    /// The number of channels that stay is a multiple of this, if any go.
+    pub fn step(&self) -> usize {
+        let groups = self.groups.len();
+        (1..).map(|times| times * groups).find(|step| step % WIDTH_MULTIPLE == 0).unwrap_or(groups)
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+enum Place {
+    Output(usize),
+    Input(usize),
+    Piece(usize),
+}
+
+pub(super) fn gather(
+    graph: &Graph,
+    layers: &[TrackedLayer],
+    pieces: &[Vec<Channel>],
+    edits: &[Edit],
+    reasons: &HashMap<Channel, Rc<str>>,
+) -> Vec<Cluster> {
+    let outputs = layers.iter().enumerate().map(|(at, layer)| (Place::Output(at), &layer.outputs));
+    let consumers = layers.iter().enumerate().filter(|(_, layer)| layer.is_consumer());
+    let inputs = consumers.map(|(at, layer)| (Place::Input(at), &layer.inputs));
+    let pieces = pieces.iter().enumerate().map(|(at, piece)| (Place::Piece(at), piece));
+    let mut places: IndexMap<Channel, Vec<(Place, usize)>> = IndexMap::new();
+    for (place, channels) in outputs.chain(inputs).chain(pieces) {
+        for channel in channels {
+            match places.entry(*channel).or_default() {
+                own if own.last().is_some_and(|(last, _)| *last == place) => {
+                    own.last_mut().into_iter().for_each(|(_, times)| *times += 1)
+                }
+                own => own.push((place, 1)),
+            }
+        }
+    }
+    let mut alike: IndexMap<_, Vec<Channel>> = IndexMap::new();
+    for (channel, own) in places.into_iter().filter(|(_, own)| matches!(own[0].0, Place::Output(_)))
+    {
+        alike.entry((own, reasons.contains_key(&channel))).or_default().push(channel);
+    }
+    let mut norms: HashMap<Channel, BTreeSet<NodeId>> = HashMap::new();
+    for edit in edits.iter().filter(|edit| graph.kind(edit.port.node) == Kind::BatchNorm) {
+        for channel in &edit.channels {
+            norms.entry(*channel).or_default().insert(edit.port.node);
+        }
+    }
+    let cluster = |((places, _), channels): ((Vec<(Place, usize)>, bool), Vec<Channel>)| {
+        let mut cluster = Cluster {
+            producers: Vec::new(),
+            consumers: Vec::new(),
+            norms: norms.get(&channels[0]).into_iter().flatten().copied().collect(),
+            groups: vec![(0..channels.len()).collect()],
+            blocked: reasons.get(&channels[0]).map(ToString::to_string),
+            channels,
+        };
+        for (place, times) in places {
+            match place {
+                Place::Output(layer) => cluster.producers.push((layer, times)),
+                Place::Input(layer) => cluster.consumers.push((layer, times)),
+                Place::Piece(_) => {}
+            }
+        }
+        if cluster.blocked.is_none() {
+            cluster.blocked = divide_into_groups(graph, &mut cluster, layers)
+                .and_then(|()| has_room(&cluster))
+                .err();
+        }
+        cluster
+    };
+    alike.into_iter().map(cluster).collect()
+}
+
+fn divide_into_groups(
+    graph: &Graph,
+    cluster: &mut Cluster,
+    layers: &[TrackedLayer],
+) -> Result<(), String> {
+    let position: HashMap<Channel, usize> = cluster.channels.iter().copied().zip(0..).collect();
+    let outputs = cluster.producers.iter().map(|(at, _)| (&layers[*at], &layers[*at].outputs));
+    let inputs = cluster.consumers.iter().map(|(at, _)| (&layers[*at], &layers[*at].inputs));
+    let mut memberships = vec![Vec::new(); position.len()];
+    for (tracked, channels) in
+        outputs.chain(inputs).filter(|(t, _)| t.is_consumer() && t.layer.groups() > 1)
+    {
+        let mut shares = vec![0; tracked.layer.groups() as usize];
+        for (group, members) in channels.chunks(channels.len() / shares.len()).enumerate() {
+            for at in members.iter().filter_map(|channel| position.get(channel)) {
+                memberships[*at].push(group);
+                shares[group] += 1;
+            }
+        }
+        let mut groups: IndexMap<&Vec<usize>, Vec<usize>> = IndexMap::new();
+        memberships
+            .iter()
+            .enumerate()
+            .for_each(|(at, own)| groups.entry(own).or_default().push(at));
+        cluster.groups = groups.into_values().collect();
+        let is_even = shares.iter().all(|share| *share == shares[0]);
+        if !is_even || cluster.groups.iter().any(|group| group.len() != cluster.groups[0].len()) {
+            return Err(format!(
+                "{} has them spread unevenly over its groups",
+                graph.node(tracked.layer.node).label()
+            ));
+        }
+    }
+    Ok(())
+}
+
+fn has_room(cluster: &Cluster) -> Result<(), String> {
+    let (count, step) = (cluster.channels.len(), cluster.step());
+    (count > step).then_some(()).ok_or_else(|| {
+        format!("it has {count} separable channels, and must keep a multiple of {step}")
+    })
+}

@@ -1,0 +1,179 @@
+//! What each kind of operator does with channels, and the rules for those that compute.
+
+use super::{Change, DryRun, Stop, Track};
+use crate::graph::{InPort, Node, NodeId, Operand, OutPort};
+use crate::libtorch::Literal;
+use crate::ops::Kind;
+
+const MIXES: Stop = "mixes values across channels";
+pub(super) const COMPUTED: Stop = "computes its axes or sizes as it runs";
+
+impl DryRun<'_> {
+    pub(super) fn visit(&mut self, id: NodeId) -> Result<(), Stop> {
+        let (graph, node) = (self.graph, self.graph.node(id));
+        match node.kind() {
+            kind if Kind::LAYERS.contains(&kind) => return self.layer(id),
+            Kind::Add | Kind::Subtract | Kind::Multiply | Kind::Divide | Kind::Elementwise => {
+                return self.elementwise(id);
+            }
+            Kind::Concat => return self.concat(id),
+            Kind::Pack
+                if graph.sole_reader(id).and_then(|reader| graph.concat_list(reader.node))
+                    == Some(id) =>
+            {
+                return Ok(());
+            }
+            Kind::Pack
+                if graph
+                    .next_not_of(id, &[Kind::Pack])
+                    .iter()
+                    .any(|next| graph.kind(*next) != Kind::Output) =>
+            {
+                return Err("puts them into a container");
+            }
+            Kind::Pack | Kind::Output => {
+                for track in
+                    node.inputs.iter().filter_map(|input| self.track(input)).collect::<Vec<_>>()
+                {
+                    self.channels
+                        .block(&track.channels, "they are an output of the model".to_owned());
+                }
+                return Ok(());
+            }
+            _ => {}
+        }
+        // `type_as` reads only the type of its second tensor.
+        if node.kind() != Kind::Cast
+            && node.inputs.iter().skip(1).any(|input| self.track(input).is_some())
+        {
+            return Err("is not known to keep channels apart");
+        }
+        let Some(track) = node.inputs.first().and_then(|input| self.track(input)) else {
+            return Ok(());
+        };
+        let (axis, rank) = (track.axis, self.shape(&node.inputs[0])?.len());
+        let axis = match node.kind() {
+            Kind::Size => {
+                self.size_readers.push(id);
+                return Ok(());
+            }
+            Kind::Reshape => return self.reshape(id, &track),
+            Kind::Slice => return self.slice(id, track),
+            Kind::Split => return self.split(id, &track),
+            Kind::Permute => super::shapes::permuted_axis(node, axis, rank).ok_or(COMPUTED)?,
+            Kind::Activation(_) | Kind::Dropout | Kind::Identity | Kind::Cast => axis,
+            Kind::FakeQuantize if node.argument("axis").is_none() => axis,
+            Kind::BatchNorm | Kind::PRelu => self.per_channel(id, &track)?,
+            Kind::Norm if node.op.name() == "aten::instance_norm" => {
+                self.per_channel(id, &track)?
+            }
+            Kind::MaxPool | Kind::AveragePool | Kind::NearestResize | Kind::Interpolate => {
+                (axis + spatial_axes(node) < rank).then_some(axis).ok_or(MIXES)?
+            }
+            Kind::Pad => self
+                .is_unpadded(node, rank - 1 - axis)
+                .then_some(axis)
+                .ok_or("pads the channel axis")?,
+            Kind::Softmax => {
+                (axis_argument(node, "dim", rank)? != axis).then_some(axis).ok_or(MIXES)?
+            }
+            Kind::Mean | Kind::Reduce => reduced_axis(node, axis, rank)?,
+            Kind::Norm | Kind::MatMul | Kind::Shuffle => return Err(MIXES),
+            _ => return Err("is not known to keep channels apart"),
+        };
+        self.set_track(OutPort::first(id), Track { axis, ..track });
+        Ok(())
+    }
+
+    fn elementwise(&mut self, id: NodeId) -> Result<(), Stop> {
+        let (graph, output) = (self.graph, OutPort::first(id));
+        let inputs = &graph.node(id).inputs;
+        let Some((first, track)) =
+            inputs.iter().find_map(|input| Some((input, self.track(input)?)))
+        else {
+            return Ok(());
+        };
+        // Broadcasting lines axes up from the end.
+        let from_end = self.shape(first)?.len() - track.axis;
+        for port in graph.input_ports(id) {
+            let (input, own) = (graph.operand(port), self.track(graph.operand(port)));
+            let shape = graph.shape(input).unwrap_or_default();
+            let axis = shape.len().checked_sub(from_end).filter(|axis| shape[*axis] > 1);
+            match (own, axis) {
+                (Some(own), Some(axis)) if own.axis == axis => {
+                    self.channels.tie(&track.channels, &own.channels)
+                }
+                (Some(_), _) => return Err("combines channels that lie along different axes"),
+                (None, Some(axis)) if self.is_stored(input) => {
+                    self.edit(port, &track.channels, Change::Select { axis })
+                }
+                (None, Some(_)) => {
+                    return Err("ties them to a tensor whose channels cannot be removed");
+                }
+                (None, None) => {}
+            }
+        }
+        let axis = self.shape(&output.into())?.len() - from_end;
+        self.set_track(output, Track { axis, ..track });
+        Ok(())
+    }
+
+    /// For an operator whose other tensors hold one value for each entry of axis 1, or one for all.
+    fn per_channel(&mut self, id: NodeId, track: &Track) -> Result<usize, Stop> {
+        let graph = self.graph;
+        if track.axis != 1 {
+            return (graph.kind(id) == Kind::PRelu).then_some(track.axis).ok_or(MIXES);
+        }
+        let is_per_channel = |port: &InPort| {
+            graph
+                .shape(graph.operand(*port))
+                .is_some_and(|shape| shape.iter().any(|size| *size > 1))
+        };
+        for port in graph.input_ports(id).skip(1).filter(is_per_channel) {
+            if !self.is_stored(graph.operand(port)) {
+                return Err("computes its weight or settings as it runs");
+            }
+            self.edit(port, &track.channels, Change::Select { axis: 0 });
+        }
+        Ok(track.axis)
+    }
+
+    fn is_stored(&self, operand: &Operand) -> bool {
+        let weight = operand.weight().map(|id| self.graph.weight(id));
+        weight.is_some_and(|weight| !weight.pinned && weight.encoding.as_integer().is_none())
+    }
+
+    /// Paddings come in pairs, from the last axis back.
+    fn is_unpadded(&self, node: &Node, axes_after: usize) -> bool {
+        let paddings = self.graph.list_items(&node.inputs[1]);
+        paddings.is_some_and(|all| {
+            all.iter().skip(2 * axes_after).take(2).all(|padding| *padding == 0.into())
+        })
+    }
+}
+
+pub(super) fn axis_argument(node: &Node, name: &str, rank: usize) -> Result<usize, Stop> {
+    let axis = node.literal(name).and_then(Literal::as_int).ok_or(COMPUTED)?;
+    Ok(axis.rem_euclid(rank as i64) as usize)
+}
+
+/// As in `max_pool2d`.
+fn spatial_axes(node: &Node) -> usize {
+    node.op.name().chars().find_map(|c| c.to_digit(10)).map_or(usize::MAX / 2, |axes| axes as usize)
+}
+
+fn reduced_axis(node: &Node, axis: usize, rank: usize) -> Result<usize, Stop> {
+    let reduced = node
+        .literal("dim")
+        .ok_or(COMPUTED)?
+        .as_ints()
+        .filter(|axes| !axes.is_empty())
+        .ok_or(MIXES)?;
+    let reduced: Vec<usize> =
+        reduced.iter().map(|axis| axis.rem_euclid(rank as i64) as usize).collect();
+    if reduced.contains(&axis) {
+        return Err(MIXES);
+    }
+    let keeps_axes = node.literal("keepdim").and_then(Literal::as_bool).ok_or(COMPUTED)?;
+    Ok(axis - reduced.iter().filter(|other| !keeps_axes && **other < axis).count())
+}

@@ -1,0 +1,154 @@
+//! Channels through operators that only move values.
+
+use super::operators::{COMPUTED, axis_argument};
+use super::{Change, Channel, DryRun, Stop, Track};
+use crate::graph::{InPort, Node, NodeId, OutPort};
+use crate::libtorch::Literal;
+
+const PICKS: Stop = "picks single channels by position";
+
+impl DryRun<'_> {
+    pub(super) fn concat(&mut self, id: NodeId) -> Result<(), Stop> {
+        let (graph, output) = (self.graph, OutPort::first(id));
+        let items = graph.concat_list(id).map_or(&[][..], |list| &graph.node(list).inputs);
+        let Some(Track { axis, .. }) = items.iter().find_map(|item| self.track(item)) else {
+            return Ok(());
+        };
+        let rank = self.shape(&output.into())?.len();
+        let joins_channels = axis_argument(graph.node(id), "dim", rank)? == axis;
+        let mut channels: Vec<Channel> = Vec::new();
+        for item in items {
+            let shape = self.shape(item)?;
+            let own = match self.track(item) {
+                Some(track) if track.axis == axis => track.channels,
+                None if shape.len() == rank => self.fixed_channels(shape[axis], id),
+                _ => return Err("combines channels that lie along different axes"),
+            };
+            if joins_channels || channels.is_empty() {
+                channels.extend(own);
+            } else {
+                self.channels.tie(&channels, &own);
+            }
+        }
+        self.set_track(output, Track { axis, channels });
+        Ok(())
+    }
+
+    pub(super) fn split(&mut self, id: NodeId, track: &Track) -> Result<(), Stop> {
+        let (graph, node) = (self.graph, self.graph.node(id));
+        let pieces =
+            graph.output_ports(graph.split_pieces(id).ok_or("puts them into a container")?);
+        let axis = axis_argument(node, "dim", self.shape(&node.inputs[0])?.len())?;
+        let drops_axis = node.op.name() == "aten::unbind";
+        if axis != track.axis {
+            let axis = track.axis - usize::from(drops_axis && axis < track.axis);
+            pieces.for_each(|piece| self.set_track(piece, Track { axis, ..track.clone() }));
+            return Ok(());
+        }
+        if drops_axis {
+            return Err(PICKS);
+        }
+        let (mut rest, mut lengths) = (&track.channels[..], Vec::new());
+        for piece in pieces {
+            let (own, later) =
+                rest.split_at_checked(self.shape(&piece.into())?[axis] as usize).ok_or(COMPUTED)?;
+            self.pieces.push(own.to_vec());
+            self.set_track(piece, Track { axis, channels: own.to_vec() });
+            lengths.push(own.len());
+            rest = later;
+        }
+        self.edit(InPort { node: id, index: 1 }, &track.channels, Change::Pieces { axis, lengths });
+        Ok(())
+    }
+
+    pub(super) fn slice(&mut self, id: NodeId, track: Track) -> Result<(), Stop> {
+        let (node, output) = (self.graph.node(id), OutPort::first(id));
+        let axis = axis_argument(node, "dim", self.shape(&node.inputs[0])?.len())?;
+        let drops_axis = node.op.name() == "aten::select";
+        if axis != track.axis {
+            self.set_track(
+                output,
+                Track { axis: track.axis - usize::from(drops_axis && axis < track.axis), ..track },
+            );
+            return Ok(());
+        }
+        if drops_axis || node.argument("step").is_some_and(|step| *step != 1.into()) {
+            return Err(PICKS);
+        }
+        let count = track.channels.len() as i64;
+        let start = match node.literal("start").ok_or(COMPUTED)?.as_int().unwrap_or(0) {
+            start @ ..0 => (start + count).max(0),
+            start => start.min(count),
+        } as usize;
+        // The end is checked too, since it could follow something other than the channels.
+        node.inputs[3].literal().ok_or(COMPUTED)?;
+        let end = start + self.shape(&output.into())?[axis] as usize;
+        let inside = &track.channels[start..end];
+        let up_to_end =
+            if node.op.name() == "aten::narrow" { inside } else { &track.channels[..end] };
+        for (index, channels) in [(2, &track.channels[..start]), (3, up_to_end)] {
+            self.edit(InPort { node: id, index }, channels, Change::Count);
+            // A negative bound counts from the end, so any removal moves it.
+            self.edits
+                .last_mut()
+                .into_iter()
+                .for_each(|edit| edit.counted.clone_from(&track.channels));
+        }
+        self.pieces.push(inside.to_vec());
+        self.set_track(output, Track { axis, channels: inside.to_vec() });
+        Ok(())
+    }
+
+    /// Follows channels into an axis that merges theirs with its neighbours, or into the outermost
+    /// of the axes that theirs is split into.
+    pub(super) fn reshape(&mut self, id: NodeId, track: &Track) -> Result<(), Stop> {
+        let (node, output) = (self.graph.node(id), OutPort::first(id));
+        let (from, to) = (self.shape(&node.inputs[0])?, self.shape(&output.into())?);
+        let stride =
+            |shape: &[i64], axis: usize| shape[axis + 1..].iter().product::<i64>() as usize;
+        let (count, inner) = (track.channels.len(), stride(&from, track.axis));
+        let holds_channels = |axis: &usize| {
+            let (stride, size) = (stride(&to, *axis), to[*axis] as usize);
+            let merges =
+                inner.is_multiple_of(stride) && (stride * size).is_multiple_of(inner * count);
+            let splits = stride.is_multiple_of(inner) && stride * size == inner * count;
+            size > 1 && inner > 0 && stride > 0 && (merges || splits)
+        };
+        let axis =
+            (0..to.len()).find(holds_channels).ok_or("spreads channels over several axes")?;
+        if track.axis > 0 && to[..axis].iter().product::<i64>() < from[0] {
+            return Err("merges channels with the batch axis");
+        }
+        let outer = stride(&to, axis);
+        for run in track.channels.chunks((outer / inner).max(1)) {
+            self.channels.tie(run, &run[1..]);
+        }
+        let channels: Vec<Channel> =
+            (0..to[axis] as usize).map(|at| track.channels[at * outer / inner % count]).collect();
+        let sizes = match node.op.name() {
+            "aten::reshape" | "aten::view" => Some((1, axis)),
+            "aten::unflatten" if axis_argument(node, "dim", from.len())? == track.axis => {
+                Some((2, axis - track.axis))
+            }
+            _ => None,
+        };
+        if let Some((index, position)) = sizes {
+            self.graph.list_items(&node.inputs[index]).ok_or(COMPUTED)?;
+            self.edit(InPort { node: id, index }, &channels, Change::SizeEntry { position });
+        }
+        self.set_track(output, Track { axis, channels });
+        Ok(())
+    }
+}
+
+pub(super) fn permuted_axis(node: &Node, axis: usize, rank: usize) -> Option<usize> {
+    if node.op.name() == "aten::permute" {
+        let order = node.literal("dims").and_then(Literal::as_ints)?;
+        return order.iter().position(|source| source.rem_euclid(rank as i64) as usize == axis);
+    }
+    let swapped = match node.op.name() {
+        "aten::t" => [0, rank - 1],
+        _ => [axis_argument(node, "dim0", rank).ok()?, axis_argument(node, "dim1", rank).ok()?],
+    };
+    Some(swapped.iter().position(|own| *own == axis).map_or(axis, |at| swapped[1 - at]))
+}

@@ -1,0 +1,159 @@
+//! How many channels each cluster loses.
+
+use super::analysis::{Analysis, Cluster};
+use super::importance::Ranking;
+use super::options::Target;
+use crate::error::{Error, Result};
+use crate::graph::{BlockId, Graph};
+
+/// The FLOPs of a model as channels leave its clusters.
+#[derive(Clone)]
+pub(super) struct Budget<'a> {
+    analysis: &'a Analysis,
+    layers: Vec<LayerCost>,
+    removed: Vec<usize>,
+    full_flops: i64,
+    flops: i64,
+}
+
+#[derive(Clone, Copy)]
+struct LayerCost {
+    full_flops: i64,
+    full_widths: [usize; 2],
+    /// Inputs and filters.
+    widths: [usize; 2],
+}
+
+impl LayerCost {
+    fn flops(self) -> i64 {
+        let product = |[inputs, filters]: [usize; 2]| (inputs * filters) as i128;
+        (i128::from(self.full_flops) * product(self.widths) / product(self.full_widths)) as i64
+    }
+}
+
+impl<'a> Budget<'a> {
+    pub fn new(graph: &Graph, body: BlockId, analysis: &'a Analysis) -> Self {
+        let layers = analysis.layers.iter().map(|tracked| {
+            let widths = [tracked.inputs.len(), tracked.outputs.len()];
+            LayerCost {
+                full_flops: graph.node_flops(tracked.layer.node).unwrap_or(0),
+                full_widths: widths,
+                widths,
+            }
+        });
+        let (flops, removed) = (graph.flops(body), vec![0; analysis.clusters.len()]);
+        Self { analysis, layers: layers.collect(), removed, full_flops: flops, flops }
+    }
+
+    /// The same share from every cluster; for FLOPs, the least share that meets the target.
+    pub fn uniform(&self, target: Target) -> Result<Vec<usize>> {
+        let level = match target {
+            Target::Channels(level) => level,
+            Target::Flops(_) => {
+                self.require_reachable(target)?;
+                let (mut low, mut high) = (0.0, 1.0);
+                for _ in 0..40 {
+                    let middle = (low + high) / 2.0;
+                    *if self.at_level(middle).meets(target) { &mut high } else { &mut low } =
+                        middle;
+                }
+                high
+            }
+        };
+        Ok(self.at_level(level).removed)
+    }
+
+    /// Takes the cheapest step of any cluster until the target is met. If `costs_are_errors`, a
+    /// step's cost is weighed against the FLOPs that it saves.
+    pub fn global(
+        mut self,
+        target: Target,
+        rankings: &[Ranking],
+        costs_are_errors: bool,
+    ) -> Result<Vec<usize>> {
+        self.require_reachable(target)?;
+        let price = |budget: &mut Self, index: usize| {
+            let (cluster, done) = (&budget.analysis.clusters[index], budget.removed[index]);
+            let count = (cluster.channels.len() - done - 1) % cluster.step() + 1;
+            (cluster.blocked.is_none() && done + count < cluster.channels.len()).then_some(())?;
+            let gain = match target {
+                Target::Flops(_) if costs_are_errors => budget.saving(index, count).max(1) as f64,
+                _ => count as f64,
+            };
+            Some((
+                rankings[index].costs[done..done + count].iter().sum::<f64>() / gain,
+                index,
+                count,
+            ))
+        };
+        while !self.meets(target) {
+            let steps = (0..rankings.len()).filter_map(|index| price(&mut self, index));
+            let Some((_, index, count)) = steps.min_by(|a, b| a.0.total_cmp(&b.0)) else { break };
+            self.set_removed(index, self.removed[index] + count);
+        }
+        Ok(self.removed)
+    }
+
+    pub fn require_reachable(&self, target: Target) -> Result<()> {
+        let (Target::Flops(share), most) = (target, self.at_level(1.0)) else { return Ok(()) };
+        if most.meets(target) {
+            return Ok(());
+        }
+        let reachable = (1000 * (self.full_flops - most.flops) / self.full_flops) as f64 / 1000.0;
+        Err(Error::Config(format!(
+            "`pruning_flops_target` {share} is out of reach: at most {reachable} ({:.1}%) of the FLOPs can be \
+             removed; `tchpress inspect` gives each blocked cluster's reason",
+            reachable * 100.0
+        )))
+    }
+
+    fn meets(&self, target: Target) -> bool {
+        match target {
+            Target::Flops(share) => {
+                (self.full_flops - self.flops) as f64 >= share * self.full_flops as f64
+            }
+            Target::Channels(share) => {
+                let free =
+                    self.analysis.clusters.iter().filter(|cluster| cluster.blocked.is_none());
+                let total: usize = free.map(|cluster| cluster.channels.len()).sum();
+                self.removed.iter().sum::<usize>() as f64 >= share * total as f64
+            }
+        }
+    }
+
+    fn at_level(&self, level: f64) -> Self {
+        let mut budget = self.clone();
+        for (index, cluster) in self.analysis.clusters.iter().enumerate() {
+            budget.set_removed(index, cluster.channels.len() - kept_at_level(cluster, level));
+        }
+        budget
+    }
+
+    fn saving(&mut self, index: usize, count: usize) -> i64 {
+        let (before, done) = (self.flops, self.removed[index]);
+        self.set_removed(index, done + count);
+        let saving = before - self.flops;
+        self.set_removed(index, done);
+        saving
+    }
+
+    fn set_removed(&mut self, index: usize, count: usize) {
+        let (cluster, earlier) = (&self.analysis.clusters[index], self.removed[index]);
+        for (side, members) in [&cluster.consumers, &cluster.producers].into_iter().enumerate() {
+            for &(layer, times) in members {
+                let cost = &mut self.layers[layer];
+                self.flops -= cost.flops();
+                cost.widths[side] = cost.widths[side] + times * earlier - times * count;
+                self.flops += cost.flops();
+            }
+        }
+        self.removed[index] = count;
+    }
+}
+
+fn kept_at_level(cluster: &Cluster, level: f64) -> usize {
+    let (count, step) = (cluster.channels.len(), cluster.step());
+    // Without the nudge, 80 * (1 - 0.7) would round up to 32.
+    let steps = (count as f64 * (1.0 - level) / step as f64 - 1e-9).ceil().max(1.0);
+    if cluster.blocked.is_some() { count } else { count.min(steps as usize * step) }
+}

@@ -1,0 +1,125 @@
+//! Takes channels out of the graph.
+
+use super::analysis::{Analysis, Change, Edit, Removal, TrackedLayer};
+use crate::encoding::Encoding;
+use crate::error::{Error, Result};
+use crate::graph::{Graph, Node, Operand, OutPort, Patch, WeightId};
+use crate::libtorch::{Literal, Type};
+use crate::ops::Op;
+use std::collections::HashMap;
+use tch::Tensor;
+
+/// Layers keep their nodes and weights their places. The recorded shapes are stale afterwards.
+pub(super) fn cut(graph: &mut Graph, analysis: &Analysis, removal: &Removal) -> Result<()> {
+    let Some(first) = analysis.layers.first() else { return Ok(()) };
+    let mut patch = Patch::before(graph, first.layer.node);
+    for tracked in
+        analysis.layers.iter().filter(|t| removal.touches(&t.inputs) || removal.touches(&t.outputs))
+    {
+        let weight = graph.weight(tracked.layer.weight);
+        let smaller = cut_weight(tracked, &weight.encoding.decode()?, removal)?;
+        patch.set_weight(tracked.layer.weight, weight.with_encoding(Encoding::Dense(smaller)));
+    }
+    let mut cutter = Cutter { graph, removal, patch, selected: HashMap::new() };
+    for edit in analysis
+        .edits
+        .iter()
+        .filter(|e| removal.touches(&e.channels) || removal.touches(&e.counted))
+    {
+        cutter.apply(edit)?;
+    }
+    let patch = cutter.patch;
+    graph.apply(patch)
+}
+
+pub(super) fn select(tensor: &Tensor, axis: usize, positions: &[i64]) -> Result<Tensor> {
+    Ok(tensor.f_index_select(
+        axis as i64,
+        &Tensor::f_from_slice(positions)?.f_to_device(tensor.device())?,
+    )?)
+}
+
+fn cut_weight(tracked: &TrackedLayer, weight: &Tensor, removal: &Removal) -> Result<Tensor> {
+    let TrackedLayer { layer, inputs, outputs } = tracked;
+    let (filters, groups) = (layer.filters_first(weight)?, layer.groups() as usize);
+    let (width, height) = (inputs.len() / groups, outputs.len() / groups);
+    let mut parts = Vec::new();
+    for (group, (inputs, outputs)) in inputs.chunks(width).zip(outputs.chunks(height)).enumerate() {
+        let (rows, columns) = (removal.kept(outputs), removal.kept(inputs));
+        // A depthwise layer loses whole groups.
+        if !rows.is_empty() {
+            let own = filters.f_narrow(0, (group * height) as i64, height as i64)?;
+            parts.push(select(&select(&own, 0, &rows)?, 1, &columns)?);
+        }
+    }
+    layer.weight_from_filters(&Tensor::f_cat(&parts, 0)?, parts.len() as i64)
+}
+
+struct Cutter<'a> {
+    graph: &'a Graph,
+    removal: &'a Removal,
+    patch: Patch,
+    /// Readers that cut a shared tensor alike go on sharing it.
+    selected: HashMap<(WeightId, usize, Vec<i64>), Operand>,
+}
+
+impl Cutter<'_> {
+    fn apply(&mut self, Edit { port, channels, change, .. }: &Edit) -> Result<()> {
+        let (graph, kept) = (self.graph, self.removal.kept(channels));
+        let (operand, count) = (graph.operand(*port), kept.len() as i64);
+        self.patch.move_before(port.node);
+        let replacement = match change {
+            Change::Select { axis } => self.selection(operand, *axis, kept)?,
+            Change::Count => count.into(),
+            Change::SizeEntry { position } => self.sizes_with(operand, *position, count)?,
+            Change::Pieces { axis, lengths } => {
+                let mut rest = channels.iter();
+                let remaining = |length: &usize| {
+                    rest.by_ref().take(*length).filter(|c| !self.removal.0.contains(c)).count()
+                        as i64
+                };
+                let sizes: Vec<i64> = lengths.iter().map(remaining).collect();
+                let inputs =
+                    [graph.node(port.node).inputs[0].clone(), sizes.into(), (*axis as i64).into()];
+                let pieces = self.patch.call("aten::split_with_sizes", inputs)?;
+                self.patch.replace(OutPort::first(port.node), pieces);
+                return Ok(());
+            }
+        };
+        self.patch.set_input(*port, replacement);
+        Ok(())
+    }
+
+    fn selection(&mut self, operand: &Operand, axis: usize, kept: Vec<i64>) -> Result<Operand> {
+        let id =
+            operand.weight().ok_or_else(|| Error::internal("a computed tensor cannot be cut"))?;
+        let (weight, key) = (self.graph.weight(id), (id, axis, kept));
+        let smaller = weight.with_encoding(Encoding::Dense(select(
+            &weight.encoding.decode()?,
+            axis,
+            &key.2,
+        )?));
+        Ok(self.selected.entry(key).or_insert_with(|| self.patch.add_weight(smaller)).clone())
+    }
+
+    /// A size that was computed is left to be inferred where it can be, so that it stays dynamic.
+    fn sizes_with(&mut self, list: &Operand, position: usize, count: i64) -> Result<Operand> {
+        let mut sizes = self
+            .graph
+            .list_items(list)
+            .ok_or_else(|| Error::internal("computed sizes cannot be cut"))?;
+        let inferred = Operand::from(-1);
+        let can_infer = sizes[position].literal().is_none() && !sizes.contains(&inferred);
+        sizes[position] =
+            if can_infer || sizes[position] == inferred { inferred } else { count.into() };
+        if let Some(literals) = sizes
+            .iter()
+            .map(|size| size.literal().and_then(Literal::as_int))
+            .collect::<Option<Vec<i64>>>()
+        {
+            return Ok(literals.into());
+        }
+        let list = Node::new(Op::find("prim::ListConstruct")?, sizes, vec![Type::list(Type::Int)]);
+        Ok(OutPort::first(self.patch.add(list)).into())
+    }
+}

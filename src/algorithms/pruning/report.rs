@@ -1,0 +1,72 @@
+//! Clusters, and what became of each layer, as plain data.
+
+use super::NAME;
+use super::analysis::{Analysis, Cluster};
+use crate::graph::Graph;
+use crate::ops::Kind;
+use crate::summary::{ClusterReport, Decision, Plan};
+
+/// `removed` is the number of channels that each cluster loses, once that is known.
+pub(super) fn describe(
+    graph: &Graph,
+    analysis: &Analysis,
+    removed: Option<&[usize]>,
+    plan: &mut Plan,
+) {
+    let name = |id| graph.node(id).name.clone();
+    let names = |members: &[(usize, usize)]| {
+        members.iter().map(|(at, _)| name(analysis.layers[*at].layer.node)).collect()
+    };
+    let lost = |index: usize, cluster: &Cluster| {
+        removed.map(|all| all[index]).or(cluster.blocked.as_ref().map(|_| 0))
+    };
+    let mut memberships = vec![Vec::new(); analysis.layers.len()];
+    for (index, cluster) in analysis.clusters.iter().enumerate() {
+        cluster
+            .producers
+            .iter()
+            .for_each(|&(layer, times)| memberships[layer].push((index, cluster, times)));
+        // A view can tie a layer's filters in runs; users count the filters.
+        let times = cluster.producers.iter().map(|(_, times)| *times).min().unwrap_or(1);
+        plan.pruning_clusters.push(ClusterReport {
+            layers: names(&cluster.producers),
+            norms: cluster.norms.iter().copied().map(name).collect(),
+            consumers: names(&cluster.consumers),
+            channels: cluster.channels.len() * times,
+            kept: lost(index, cluster).map(|lost| (cluster.channels.len() - lost) * times),
+            reason: cluster.blocked.clone(),
+        });
+    }
+    for id in graph.nodes().into_iter().filter(|id| Kind::LAYERS.contains(&graph.kind(*id))) {
+        let position = analysis.layers.iter().position(|tracked| tracked.layer.node == id);
+        let (decision, reason) = position.map_or_else(
+            || {
+                (
+                    "not pruned".to_owned(),
+                    "it lies in a branch, a loop or another method, or computes its weight"
+                        .to_owned(),
+                )
+            },
+            |at| {
+                let (own, filters) = (&memberships[at], analysis.layers[at].outputs.len());
+                let numbers: Vec<String> =
+                    own.iter().map(|(index, ..)| index.to_string()).collect();
+                let place = format!("in cluster {}", numbers.join(" and "));
+                let blocked = own.iter().find_map(|(_, cluster, _)| cluster.blocked.clone());
+                match own
+                    .iter()
+                    .map(|(index, cluster, times)| Some(lost(*index, cluster)? * times))
+                    .sum::<Option<usize>>()
+                {
+                    None => ("may be pruned".to_owned(), place),
+                    Some(0) => (
+                        "not pruned".to_owned(),
+                        blocked.unwrap_or(format!("{place}, from which the target takes nothing")),
+                    ),
+                    Some(lost) => (format!("keeps {} of {filters} filters", filters - lost), place),
+                }
+            },
+        );
+        plan.decide(&name(id), Decision { algorithm: NAME, decision, reason });
+    }
+}
