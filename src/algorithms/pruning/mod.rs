@@ -10,7 +10,6 @@ mod options;
 mod output_error;
 mod refit;
 mod report;
-mod sensitivity;
 #[cfg(test)]
 mod tests;
 

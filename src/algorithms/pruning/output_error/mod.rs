@@ -4,11 +4,13 @@
 //! times the effect that the channel has on the model's output through that consumer. This is the
 //! optimal brain surgeon's saliency, with one row and column per channel.
 
-use super::analysis::{Analysis, Cluster, TrackedLayer};
+mod effect;
+mod gradients;
+mod reading;
+
+use super::analysis::{Analysis, Cluster};
 use super::importance::{Ranking, cheapest, values};
-use super::sensitivity::{self, Reading};
 use crate::algorithms::Context;
-use crate::algorithms::fitting::damping;
 use crate::data::Feed;
 use crate::error::Result;
 use crate::graph::Graph;
@@ -24,18 +26,17 @@ pub(super) fn rank(
     feed: &Feed,
     samples: usize,
 ) -> Result<Vec<Ranking>> {
-    let mut measurements = sensitivity::measure(graph, analysis, context, feed, samples)?;
+    let readings = reading::measure(graph, analysis, context, feed, samples)?;
+    let effects = effect::measure(graph, &readings, context, feed, samples)?;
+    let mut consumers: Vec<Vec<Consumer>> = analysis.clusters.iter().map(|_| Vec::new()).collect();
+    for (reading, effect) in readings.into_iter().zip(effects) {
+        consumers[reading.cluster].push(Consumer { precision: reading.precision, effect });
+    }
     let mut rankings = Vec::new();
-    let readings = std::mem::take(&mut measurements.readings);
     context.progress.each(
         "ranking channels",
-        analysis.clusters.iter().zip(readings),
-        |(cluster, readings)| -> Result<()> {
-            let consumer = |reading: Reading| {
-                let gradients = measurements.gradients.get(&reading.layer);
-                Consumer::new(graph, &analysis.layers[reading.layer], &reading, gradients)
-            };
-            let consumers = readings.into_iter().map(consumer).collect::<Result<_>>()?;
+        analysis.clusters.iter().zip(consumers),
+        |(cluster, consumers)| -> Result<()> {
             rankings.push(if cluster.blocked.is_none() {
                 eliminate(cluster, consumers)?
             } else {
@@ -75,51 +76,6 @@ struct Consumer {
 }
 
 impl Consumer {
-    fn new(
-        graph: &Graph,
-        tracked: &TrackedLayer,
-        reading: &Reading,
-        gradients: Option<&Tensor>,
-    ) -> Result<Self> {
-        let layer = &tracked.layer;
-        let filters = layer.filters_first(&graph.weight(layer.weight).encoding.decode()?)?;
-        let (filter_count, width) = (layer.filters(), filters.size()[1]);
-        let device = filters.device();
-        let group_of = |positions: Tensor, size: i64| positions.f_floor_divide_scalar(size);
-        let column_groups = group_of(reading.columns.shallow_clone(), width)?;
-        let filter_groups = group_of(
-            Tensor::f_arange(filter_count, (Kind::Int64, device))?,
-            filter_count / layer.groups(),
-        )?;
-        let reads = filter_groups.f_unsqueeze(1)?.f_eq_tensor(&column_groups.f_flatten(0, -1)?)?;
-        // `[filters, columns, taps]`, and then one column per channel.
-        let columns = reading.columns.f_flatten(0, -1)?.f_remainder(width)?;
-        let weights = filters.f_reshape([filter_count, width, -1])?.f_index_select(1, &columns)?;
-        let weights = weights
-            .f_mul(&reads.f_unsqueeze(2)?)?
-            .f_transpose(1, 2)?
-            .f_reshape([filter_count, -1])?;
-        let weighted =
-            gradients.map_or(Ok(weights.shallow_clone()), |gradients| gradients.f_mm(&weights))?;
-        let count = reading.columns.size()[1];
-        let effect =
-            weights.f_reshape([-1, count])?.f_tr()?.f_mm(&weighted.f_reshape([-1, count])?)?;
-
-        // A filter can make up for a channel only with others of its own group.
-        let first_groups = column_groups.f_narrow(0, 0, 1)?;
-        let covariance =
-            reading.covariance()?.f_mul(&first_groups.f_tr()?.f_eq_tensor(&first_groups)?)?;
-        let mut variances = covariance.f_diagonal(0, 0, 1)?;
-        let damping =
-            damping(&variances.f_unsqueeze(0)?, reading.rows(), 1e-3)?.f_squeeze_dim(0)?;
-        let deviations = variances.f_add_(&damping)?.f_sqrt()?;
-        let scales = deviations.f_outer(&deviations)?;
-        let factor =
-            covariance.f_div(&scales)?.f_to_kind(Kind::Double)?.f_linalg_cholesky(false)?;
-        let precision = factor.f_cholesky_inverse(false)?.f_to_kind(Kind::Float)?.f_contiguous()?;
-        Ok(Self { precision, effect: effect.f_mul(&scales)? })
-    }
-
     /// Meaningless for channels that are gone.
     fn costs(&self) -> Result<Vec<f64>> {
         values(&self.effect.f_diagonal(0, 0, 1)?.f_div(&self.precision.f_diagonal(0, 0, 1)?)?)

@@ -1,0 +1,132 @@
+//! How a cluster's channels vary, and predict each other, where a consumer reads them.
+
+use super::super::analysis::{Analysis, Channel, TrackedLayer};
+use crate::algorithms::Context;
+use crate::algorithms::fitting::{LayerStatistics, damping};
+use crate::data::Feed;
+use crate::error::Result;
+use crate::graph::{Graph, Layer};
+use crate::runtime::{Executor, Hooks, InsertionPoint};
+use std::cell::RefCell;
+use std::collections::HashMap;
+use tch::{Kind, Tensor};
+
+const ROWS: i64 = 32_768;
+/// Low, so that a channel that hardly varies is cheap.
+const DAMPING_FLOOR: f64 = 1e-3;
+
+pub(super) struct Reading<'a> {
+    pub cluster: usize,
+    pub columns: Columns<'a>,
+    mean: Tensor,
+    pub deviations: Tensor,
+    /// The inverse of the channels' correlations.
+    pub precision: Tensor,
+}
+
+/// The inputs of a layer that hold a cluster's channels.
+pub(super) struct Columns<'a> {
+    pub layer: &'a Layer,
+    /// `[times, channels]`, as a view or a concat can repeat a channel.
+    pub positions: Tensor,
+}
+
+impl<'a> Columns<'a> {
+    fn find(channels: &[Channel], tracked: &'a TrackedLayer, context: &Context) -> Result<Self> {
+        let mut all: HashMap<Channel, Vec<i64>> = HashMap::new();
+        (0..)
+            .zip(&tracked.inputs)
+            .for_each(|(at, channel)| all.entry(*channel).or_default().push(at));
+        let own: Vec<i64> = channels.iter().flat_map(|channel| &all[channel]).copied().collect();
+        let positions = Tensor::f_from_slice(&own)?.f_view([channels.len() as i64, -1])?.f_tr()?;
+        Ok(Self {
+            layer: &tracked.layer,
+            positions: positions.f_contiguous()?.f_to_device(context.device)?,
+        })
+    }
+
+    pub fn count(&self) -> i64 {
+        self.positions.size()[1]
+    }
+
+    /// From a tensor shaped like the layer's input to `[samples, positions, channels]`.
+    pub fn pick(&self, tensor: &Tensor) -> Result<Tensor> {
+        let axis = self.layer.channel_axis(tensor.dim()) as i64;
+        let own = tensor.f_detach()?.f_index_select(axis, &self.positions.f_flatten(0, -1)?)?;
+        let samples = if axis > 0 { own.size()[0] } else { 1 };
+        Ok(own.f_movedim(axis, -1)?.f_reshape([samples, -1, self.count()])?)
+    }
+
+    /// The group of the layer that reads each position.
+    pub fn groups(&self) -> Result<Tensor> {
+        Ok(self
+            .positions
+            .f_floor_divide_scalar(self.layer.input_channels() / self.layer.groups())?)
+    }
+}
+
+impl<'a> Reading<'a> {
+    fn new(cluster: usize, columns: Columns<'a>, statistics: &LayerStatistics) -> Result<Self> {
+        // A filter can make up for a channel only with others of its own group.
+        let groups = columns.groups()?.f_narrow(0, 0, 1)?;
+        let covariance = statistics
+            .covariance()?
+            .f_squeeze_dim(0)?
+            .f_mul(&groups.f_tr()?.f_eq_tensor(&groups)?)?;
+        let mut variances = covariance.f_diagonal(0, 0, 1)?;
+        let damping = damping(&variances.f_unsqueeze(0)?, statistics.rows(), DAMPING_FLOOR)?;
+        let deviations = variances.f_add_(&damping.f_squeeze_dim(0)?)?.f_sqrt()?;
+        let correlations =
+            covariance.f_div(&deviations.f_outer(&deviations)?)?.f_to_kind(Kind::Double)?;
+        let precision = correlations.f_linalg_cholesky(false)?.f_cholesky_inverse(false)?;
+        let precision = precision.f_to_kind(Kind::Float)?.f_contiguous()?;
+        Ok(Self { cluster, columns, mean: statistics.input_mean()?, deviations, precision })
+    }
+
+    /// The part of each channel that all the others cannot predict, in deviations.
+    pub fn unpredicted(&self, input: &Tensor) -> Result<Tensor> {
+        let scaled = self.columns.pick(input)?.f_sub(&self.mean)?.f_div(&self.deviations)?;
+        Ok(scaled.f_matmul(&self.precision)?.f_div(&self.precision.f_diagonal(0, 0, 1)?)?)
+    }
+}
+
+/// One reading for each consumer of each cluster that is not blocked.
+pub(super) fn measure<'a>(
+    graph: &Graph,
+    analysis: &'a Analysis,
+    context: &Context,
+    feed: &Feed,
+    samples: usize,
+) -> Result<Vec<Reading<'a>>> {
+    let (batches, mut pending) = (feed.batches(samples), Vec::new());
+    for (index, cluster) in
+        analysis.clusters.iter().enumerate().filter(|(_, c)| c.blocked.is_none())
+    {
+        for (consumer, _) in &cluster.consumers {
+            let columns = Columns::find(&cluster.channels, &analysis.layers[*consumer], context)?;
+            let (kind, shape) = (crate::ops::Kind::Linear, vec![1, columns.count()]);
+            let as_linear = Layer { kind, shape, convolution: None, ..columns.layer.clone() };
+            pending.push((
+                index,
+                columns,
+                RefCell::new(LayerStatistics::new(&as_linear, ROWS, batches.len(), context.seed)),
+            ));
+        }
+    }
+    let mut hooks = Hooks::default();
+    for (_, columns, statistics) in &pending {
+        let point = InsertionPoint::Input(columns.layer.input());
+        hooks.watch(point, |input| statistics.borrow_mut().add(&columns.pick(input)?, None));
+    }
+    let executor = Executor::new(graph, context.body, context.device, &hooks);
+    context.progress.each("measuring channels", batches, |batch| {
+        executor.run(feed.call(batch)?).map(drop).map_err(|cause| feed.misfit(batch, &cause))
+    })?;
+    drop(hooks);
+    let finish =
+        |(cluster, columns, statistics): (usize, Columns<'a>, RefCell<LayerStatistics>)| {
+            let name = graph.node(columns.layer.node).label();
+            Reading::new(cluster, columns, &statistics.borrow()).map_err(|error| error.at(name))
+        };
+    pending.into_iter().map(finish).collect()
+}
