@@ -60,9 +60,8 @@ def main() -> None:
         for name in options.models:
             ratios += compare(name, options.binary, options.workloads / name, Path(scratch))
     each = ", ".join(f"{ratio:.2f}" for ratio in ratios)
-    print(
-        f"\nLatency over torch.ao's: {each}; geometric mean {statistics.geometric_mean(ratios):.2f}."
-    )
+    mean = statistics.geometric_mean(ratios)
+    print(f"\nLatency over torch.ao's: {each}; geometric mean {mean:.2f}.")
 
 
 if __name__ == "__main__":

@@ -1,0 +1,54 @@
+"""Run the pruning recipes with calibration data alone, and compare them with an unpruned copy."""
+
+import json
+import tempfile
+from pathlib import Path
+
+from measure import Validation, compress, latencies, print_header, print_row, start
+
+BATCH_SIZE, ROUNDS = 16, 7
+
+
+def compare(name: str, binary: Path, folder: Path, scratch: Path) -> None:
+    # A copy has its BatchNorm folded too, so the ratio is that of pruning alone.
+    (scratch / "copy.json").write_text(json.dumps({"compression": []}))
+    plans = {"copy": ["--config", str(scratch / "copy.json")]}
+    plans |= {recipe: ["--recipe", recipe] for recipe in ("prune", "prune-int8")}
+    files, reports, costs = [], [], []
+    for label, plan in plans.items():
+        files.append(scratch / f"{label}.pt")
+        costs.append(
+            compress(binary, folder, files[-1], *plan, "--report", str(scratch / "report.json"))
+        )
+        reports.append(json.loads((scratch / "report.json").read_text()))
+    data = Validation(folder)
+    timings = latencies(files, data.images[:BATCH_SIZE], ROUNDS)
+    for label, file, report, cost, timing in zip(
+        plans, files, reports, costs, timings, strict=True
+    ):
+        kernels = [layer["kernel"].startswith("onednn::q") for layer in report["layers"]]
+        print_row(
+            name,
+            label,
+            *(
+                f"{report['after'][key] / report['before'][key]:.1%}"
+                for key in ("flops", "file_bytes")
+            ),
+            f"{data.top1(data.answers(file)):.1%}",
+            f"{timings[0] / timing:.2f}",
+            f"{sum(kernels)} of {len(kernels)}",
+            f"{cost.seconds:.0f} s, {cost.peak_bytes / 1e9:.1f} GB",
+        )
+
+
+def main() -> None:
+    options = start(__doc__)
+    speed = f"speed, batch {BATCH_SIZE}"
+    print_header("model", "recipe", "FLOPs", "size", "top-1", speed, "integer layers", "`compress`")
+    with tempfile.TemporaryDirectory() as scratch:
+        for name in options.models:
+            compare(name, options.binary, options.workloads / name, Path(scratch))
+
+
+if __name__ == "__main__":
+    main()
