@@ -31,13 +31,18 @@ def start(description: str | None) -> argparse.Namespace:
     parser.add_argument("workloads", type=Path, help="the folder that workloads.py wrote")
     parser.add_argument("--models", nargs="+", default=["resnet18", "resnet50"])
     options = parser.parse_args()
+    describe_machine()
+    return options
+
+
+def describe_machine() -> None:
+    """Also sets PyTorch up for measuring."""
     warnings.simplefilter("ignore")
     torch.set_grad_enabled(False)
     info = Path("/proc/cpuinfo").read_text()
     name = re.findall(r"model name\s*: (.*)", info)[0]
     vnni = "with" if "vnni" in info else "without"
     print(f"{name}, {vnni} VNNI, {torch.get_num_threads()} threads, torch {torch.__version__}\n")
-    return options
 
 
 def compress(binary: Path, folder: Path, output: Path, *flags: str) -> Cost:

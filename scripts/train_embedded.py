@@ -17,6 +17,7 @@ import torch.nn.functional as F
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
+DEBIAN_DATA = Path("/usr/share/datasets/fashion-mnist")
 PIXEL_MEAN, PIXEL_STD = 0.286, 0.353
 BATCH_SIZE = 128
 CALIBRATION_SAMPLES, VALIDATION_SAMPLES = 128, 500
@@ -96,7 +97,7 @@ def strip_debug_records(path: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("output", type=Path)
-    parser.add_argument("--data", type=Path, default=Path("/usr/share/datasets/fashion-mnist"))
+    parser.add_argument("--data", type=Path, default=DEBIAN_DATA)
     parser.add_argument("--epochs", type=int, default=8)
     options = parser.parse_args()
     torch.manual_seed(0)

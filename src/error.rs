@@ -33,6 +33,9 @@ pub enum Error {
     /// The exported model does not compute what was simulated.
     #[error("the exported model failed verification: {0}")]
     Verification(String),
+    /// Training diverged, or did not reach the accuracy asked for.
+    #[error("{0}")]
+    Training(String),
     /// A fault in tchpress itself.
     #[error("internal error, please report it: {0}")]
     Internal(String),

@@ -1,10 +1,13 @@
 //! The ways of compressing a model, and what they share.
 
+pub(crate) mod distillation;
 mod fitting;
 mod one_or_many;
 pub(crate) mod pruning;
 pub(crate) mod quantization;
 mod scopes;
+pub(crate) mod sparsity;
+pub(crate) mod training;
 
 pub(crate) use one_or_many::OneOrMany;
 
@@ -13,7 +16,8 @@ use crate::error::{Error, Result};
 use crate::graph::{BlockId, Graph};
 use crate::runtime::Hooks;
 use crate::summary::{Plan, Reporter};
-use tch::Device;
+use tch::{Device, Tensor};
+use training::{Course, Pace, Variables};
 
 /// The session calls each phase on every algorithm before it moves to the next phase.
 pub(crate) trait Algorithm: Send {
@@ -30,11 +34,51 @@ pub(crate) trait Algorithm: Send {
         Ok(())
     }
 
+    /// Registers all that will change in training. The graph's weights are variables by now.
+    fn start_training(
+        &mut self,
+        graph: &Graph,
+        context: &Context,
+        variables: &mut Variables,
+    ) -> Result<()>;
+
+    /// Follows the schedule to `step`, which may lie anywhere.
+    fn advance(&mut self, graph: &Graph, context: &Context, step: u64) -> Result<()>;
+
+    /// The schedule of its level, in training.
+    fn pace(&mut self) -> Option<&mut Pace> {
+        None
+    }
+
+    /// Whether it compresses as much by now as the config asks.
+    fn is_at_target(&mut self) -> Result<bool> {
+        self.pace().map_or(Ok(true), |pace| pace.is_at_target())
+    }
+
+    fn loss(&self) -> Result<Option<Tensor>> {
+        Ok(None)
+    }
+
+    /// Brings what runs in eval mode up to date with what has been learned.
+    fn settle(&mut self, _graph: &Graph) -> Result<()> {
+        Ok(())
+    }
+
+    /// Takes what has been learned as final.
+    fn finish_training(&mut self) -> Result<()> {
+        Ok(())
+    }
+
     /// Adds the hooks that simulate the compressed model.
     fn attach<'a>(&'a self, _hooks: &mut Hooks<'a>) {}
 
     /// Makes the hooks permanent.
     fn strip(&self, _graph: &mut Graph) -> Result<()> {
+        Ok(())
+    }
+
+    /// Changes shapes, once all hooks are stripped.
+    fn shrink(&self, _graph: &mut Graph) -> Result<()> {
         Ok(())
     }
 
@@ -51,6 +95,7 @@ pub(crate) struct Context<'a> {
     pub example: Option<&'a Feed>,
     pub device: Device,
     pub seed: u64,
+    pub training: Option<Course>,
     /// Whether the export can hold activation quantizers.
     pub quantizes_activations: bool,
     pub progress: &'a Reporter,

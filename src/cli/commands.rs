@@ -18,7 +18,9 @@ pub fn run(command: Command, terminal: &Terminal) -> Result<String> {
 }
 
 fn compress(flags: &Compress, terminal: &Terminal) -> Result<String> {
-    let inputs = [&flags.plan.config, &flags.plan.inputs.data, &flags.val].into_iter().flatten();
+    let inputs = [&flags.plan.config, &flags.plan.inputs.data, &flags.val, &flags.train]
+        .into_iter()
+        .flatten();
     paths::check_outputs(
         [&flags.out].into_iter().chain(&flags.report),
         inputs.chain([&flags.model]),
@@ -31,6 +33,15 @@ fn compress(flags: &Compress, terminal: &Terminal) -> Result<String> {
     }
     if let Some(samples) = flags.batch_size {
         builder = builder.batch_size(samples);
+    }
+    if let Some(path) = &flags.train {
+        builder = builder.training_data(Dataset::open(path)?);
+    }
+    if let Some(epochs) = flags.epochs {
+        builder = builder.epochs(epochs);
+    }
+    if let Some(folder) = &flags.checkpoint {
+        builder = builder.checkpoint(folder);
     }
     let compressed = builder.build()?.finish()?;
     // The model goes last, so that a failed run never replaces an earlier one.

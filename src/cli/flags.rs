@@ -50,10 +50,19 @@ pub struct Compress {
     /// Data to score the result on (safetensors)
     #[arg(long, value_name = "FILE")]
     pub val: Option<PathBuf>,
+    /// Data to train on (safetensors): on its `labels`, or else to imitate the float model
+    #[arg(long, value_name = "FILE")]
+    pub train: Option<PathBuf>,
+    /// How long to train [default: the config's, or 3]
+    #[arg(long, value_name = "N", value_parser = positive(), requires = "train")]
+    pub epochs: Option<usize>,
+    /// A folder for checkpoints; the same command resumes from it
+    #[arg(long, value_name = "DIR", requires = "train")]
+    pub checkpoint: Option<PathBuf>,
     /// Also write the summary and each layer's decision (repeatable)
     #[arg(long, value_name = "FILE.json", value_parser = report_path)]
     pub report: Vec<PathBuf>,
-    /// Samples in a call [default: 8]
+    /// Samples in a call [default: 8, or 64 in training]
     #[arg(long, value_name = "N", value_parser = positive())]
     pub batch_size: Option<usize>,
     /// The same inputs and seed give the same model

@@ -3,7 +3,14 @@
 mod input_info;
 mod recipes;
 mod sections;
+mod training;
 
+pub(crate) use training::{
+    AccuracyAware, AccuracyMode, OptimizerMethod, OptimizerOptions, OptimizerParams, RateCurve,
+    RateParams, TrainingOptions,
+};
+
+use crate::algorithms::distillation::Distillation;
 use crate::algorithms::quantization::TargetDevice;
 use crate::algorithms::{Algorithm, OneOrMany};
 use crate::data::InputSpec;
@@ -16,6 +23,8 @@ use serde_json::Value as Json;
 use std::path::Path;
 use std::str::FromStr;
 
+const CHECKPOINT_KEYS: [&str; 4] =
+    ["target_device", "compression", "optimizer", "accuracy_aware_training"];
 const ROOT_KEYS: [&str; 3] = ["input_info", "target_device", "compression"];
 
 /// Which algorithms to run, and how. `docs/config.md` lists the keys.
@@ -25,7 +34,12 @@ pub struct Config {
     input_info: Vec<InputInfo>,
     #[serde(skip_serializing_if = "Option::is_none")]
     target_device: Option<TargetDevice>,
+    #[serde(flatten)]
+    training: TrainingOptions,
     compression: Vec<Section>,
+    /// The keys that a checkpoint depends on, as they were written, since defaults may be added.
+    #[serde(skip)]
+    as_written: Json,
 }
 
 impl Config {
@@ -55,7 +69,33 @@ impl Config {
 
     /// In the order in which they run, whatever order the config lists them in.
     pub(crate) fn algorithms(&self) -> Vec<Box<dyn Algorithm>> {
-        self.compression.iter().map(|section| section.algorithm(self.target_device)).collect()
+        self.compression
+            .iter()
+            .filter_map(|section| section.algorithm(self.target_device))
+            .collect()
+    }
+
+    pub(crate) fn distillation(&self) -> Option<Distillation> {
+        self.compression.iter().find_map(|section| match section {
+            Section::KnowledgeDistillation(distillation) => Some(*distillation),
+            _ => None,
+        })
+    }
+
+    /// Whether some algorithm has a level that can be raised and lowered.
+    pub(crate) fn has_level(&self) -> bool {
+        use Section::*;
+        self.compression.iter().any(|section| {
+            matches!(section, FilterPruning(_) | MagnitudeSparsity(_) | RbSparsity(_))
+        })
+    }
+
+    pub(crate) fn training(&self) -> &TrainingOptions {
+        &self.training
+    }
+
+    pub(crate) fn as_written(&self) -> &Json {
+        &self.as_written
     }
 
     pub(crate) fn input_specs(&self) -> Vec<InputSpec> {
@@ -78,6 +118,12 @@ impl FromStr for Config {
                 "format_version is {version}, and this tchpress reads 1"
             )));
         }
+        let as_written = CHECKPOINT_KEYS
+            .iter()
+            .filter_map(|key| Some((*key, root.get(*key)?.clone())))
+            .collect();
+        let training: Json =
+            TrainingOptions::KEYS.iter().filter_map(|key| root.shift_remove_entry(*key)).collect();
         let [input_info, target_device, compression] = ROOT_KEYS.map(|key| root.shift_remove(key));
         if compression.is_none() {
             refuse_misplaced_algorithm(root.keys().map(String::as_str))?;
@@ -92,10 +138,17 @@ impl FromStr for Config {
         let input_info =
             input_info.map(|json| typed::<OneOrMany<_>>(json, "input_info")).transpose()?;
         let target_device = target_device.map(|json| typed(json, "target_device")).transpose()?;
+        let compression = sections::read(compression.unwrap_or_default(), target_device)?;
+        let mut training: TrainingOptions = typed(training, "")?;
+        training
+            .complete(compression.iter().any(|section| matches!(section, Section::RbSparsity(_))))
+            .map_err(Error::Config)?;
         Ok(Self {
             input_info: input_info.unwrap_or_default().0,
             target_device,
-            compression: sections::read(compression.unwrap_or_default(), target_device)?,
+            training,
+            compression,
+            as_written,
         })
     }
 }
@@ -114,7 +167,7 @@ fn typed<T: DeserializeOwned>(json: Json, place: &str) -> Result<T> {
     serde_path_to_error::deserialize(json).map_err(|error| {
         let path = match error.path().to_string() {
             path if path == "." => String::new(),
-            path if path.starts_with('[') => path,
+            path if path.starts_with('[') || place.is_empty() => path,
             path => format!(".{path}"),
         };
         let cause = error.into_inner().to_string().replace("unknown field", "unknown key");
@@ -167,6 +220,27 @@ mod tests {
     #[case("{\n\"compression\": }", "line 2")]
     #[case(r#"{"compresion": {}}"#, "algorithms go under `compression`")]
     #[case(r#"{"algorithm": "quantization"}"#, "algorithms go under `compression`")]
+    #[case(
+        r#"{"optimizer": {"base_rl": 1}}"#,
+        "optimizer.base_rl: unknown key `base_rl`; did you mean `base_lr`?"
+    )]
+    #[case(r#"{"optimizer": {"schedule_type": "multistep"}}"#, "`steps` and the schedule_type")]
+    #[case(r#"{"compression": {"algorithm": "filter_pruning", "params": {"pruning_target": 0.1, "pruning_flops_target": 0.1}}}"#, "not both")]
+    #[case(r#"{"compression": {"algorithm": "filter_pruning", "params": {"interlayer_ranking_type": "learned_ranking"}}}"#, "learned_ranking")]
+    #[case(r#"{"compression": {"algorithm": "magnitude_sparsity", "params": {"sparsity_target": 80}}}"#, "from 0 to below 1")]
+    #[case(
+        r#"{"compression": {"algorithm": "magnitude_sparsity", "params": {"pattern": "4:2"}}}"#,
+        "not a pattern"
+    )]
+    #[case(
+        r#"{"compression": {"algorithm": "magnitude_sparsity", "params": {"begin_step": 5}}}"#,
+        "needs an `end_step`"
+    )]
+    #[case(r#"{"compression": {"algorithm": "magnitude_sparsity", "params": {"schedule": "multistep"}}}"#, "one more level")]
+    #[case(
+        r#"{"compression": {"algorithm": "const_sparsity", "params": {"schedule": "baseline"}}}"#,
+        "takes only scopes"
+    )]
     #[case(r#"{"format_version": 2}"#, "this tchpress reads 1")]
     #[case(r#"{"target_device": "TPU"}"#, "target_device: unknown value `TPU`")]
     #[case(r#"{"input_info": {"sample_size": "big"}}"#, "input_info.sample_size")]

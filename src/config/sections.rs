@@ -2,52 +2,79 @@
 
 use super::typed;
 use crate::algorithms::Algorithm;
+use crate::algorithms::distillation::{self, Distillation};
 use crate::algorithms::pruning::{self, Pruning};
 use crate::algorithms::quantization::{self, Quantization, TargetDevice};
+use crate::algorithms::sparsity::{self, Method, Sparsity};
+use crate::algorithms::training::ScheduleKeys;
 use crate::error::{Error, Result, suggestion};
 use serde::Serialize;
 use serde_json::Value as Json;
 
+type Reader = fn(Entry) -> Result<Section>;
+
 /// In the order in which algorithms run.
-const NAMES: [&str; 2] = [pruning::NAME, quantization::NAME];
+const READERS: [(&str, Reader); 6] = [
+    (pruning::NAME, Entry::pruning),
+    (Method::Constant.name(), |entry| entry.sparsity(Method::Constant).map(Section::ConstSparsity)),
+    (Method::Magnitude.name(), |entry| {
+        entry.sparsity(Method::Magnitude).map(Section::MagnitudeSparsity)
+    }),
+    (Method::RegularizationBased.name(), |entry| {
+        entry.sparsity(Method::RegularizationBased).map(Section::RbSparsity)
+    }),
+    (quantization::NAME, Entry::quantization),
+    (distillation::NAME, Entry::distillation),
+];
 
 /// Keys that NNCF accepts and that change nothing here.
 const IDLE_QUANTIZATION_KEYS: &[&str] = &[
-    "compression_lr_multiplier",
     "export_to_onnx_standard_ops",
-    "params",
     "initializer.batchnorm_adaptation",
     "weights.logarithm_scale",
     "activations.logarithm_scale",
     "activations.unified_scale_ops",
+    "params.batch_multiplier",
+    "params.lr_poly_drop_start_epoch",
+    "params.lr_poly_drop_duration_epochs",
+    "params.disable_wd_start_epoch",
+    "params.base_lr",
+    "params.base_wd",
 ];
-
 const IDLE_PRUNING_KEYS: &[&str] = &[
     "compression_lr_multiplier",
-    "pruning_init",
-    "params.schedule",
-    "params.num_init_steps",
-    "params.pruning_steps",
     "params.prune_batch_norms",
     "params.interlayer_ranking_type",
     "params.legr_params",
     "params.save_ranking_coeffs_path",
     "params.load_ranking_coeffs_path",
 ];
+const IDLE_SPARSITY_KEYS: &[&str] = &["initializer", "params.steps_per_epoch"];
 
 #[derive(Clone, Debug, Serialize)]
 #[serde(tag = "algorithm", rename_all = "snake_case")]
 pub(super) enum Section {
     FilterPruning(pruning::Options),
+    ConstSparsity(sparsity::Options),
+    MagnitudeSparsity(sparsity::Options),
+    RbSparsity(sparsity::Options),
     Quantization(Box<quantization::Options>),
+    KnowledgeDistillation(Distillation),
 }
 
 impl Section {
-    pub fn algorithm(&self, target: Option<TargetDevice>) -> Box<dyn Algorithm> {
-        match self {
-            Self::FilterPruning(options) => Box::new(Pruning::new(options.clone())),
-            Self::Quantization(options) => Box::new(Quantization::new(*options.clone(), target)),
-        }
+    /// Distillation is a loss, and changes no graph.
+    pub fn algorithm(&self, target: Option<TargetDevice>) -> Option<Box<dyn Algorithm>> {
+        Some(match self.clone() {
+            Self::FilterPruning(options) => Box::new(Pruning::new(options)),
+            Self::ConstSparsity(options) => Box::new(Sparsity::new(Method::Constant, options)),
+            Self::MagnitudeSparsity(options) => Box::new(Sparsity::new(Method::Magnitude, options)),
+            Self::RbSparsity(options) => {
+                Box::new(Sparsity::new(Method::RegularizationBased, options))
+            }
+            Self::Quantization(options) => Box::new(Quantization::new(*options, target)),
+            Self::KnowledgeDistillation(_) => return None,
+        })
     }
 }
 
@@ -59,69 +86,104 @@ pub(super) fn read(compression: Json, target: Option<TargetDevice>) -> Result<Ve
         }
         entry => vec![("compression".to_owned(), entry)],
     };
-    let mut sections: [Option<Section>; NAMES.len()] = Default::default();
-    for (place, mut entry) in entries {
-        let fail = |cause: String| Error::Config(format!("{place}: {cause}"));
-        let Some(Json::String(name)) = take(&mut entry, "algorithm") else {
-            return Err(fail("`algorithm` is missing".to_owned()));
+    let names = READERS.map(|(name, _)| name);
+    let mut sections: [Option<Section>; READERS.len()] = Default::default();
+    for (place, json) in entries {
+        let mut entry = Entry { json, place, target };
+        let Some(Json::String(name)) = entry.take("algorithm") else {
+            return Err(entry.fault("`algorithm` is missing".to_owned()));
         };
-        let position = NAMES.iter().position(|known| *known == name).ok_or_else(|| {
-            let (known, hint) = (NAMES.join(", "), suggestion(&name, NAMES));
-            fail(format!("the algorithm `{name}` is not supported (these are: {known}){hint}"))
+        let position = names.iter().position(|known| *known == name).ok_or_else(|| {
+            let (known, hint) = (names.join(", "), suggestion(&name, names));
+            entry.fault(format!(
+                "the algorithm `{name}` is not supported (these are: {known}){hint}"
+            ))
         })?;
-        let section = match name.as_str() {
-            pruning::NAME => read_pruning(entry, &place)?,
-            _ => read_quantization(entry, &place, target)?,
-        };
-        if sections[position].replace(section).is_some() {
-            return Err(fail(format!("`{name}` is listed twice")));
+        if sections[position].is_some() {
+            return Err(entry.fault(format!("`{name}` is listed twice")));
         }
+        sections[position] = Some(READERS[position].1(entry)?);
     }
     Ok(sections.into_iter().flatten().collect())
 }
 
-fn read_pruning(mut entry: Json, place: &str) -> Result<Section> {
-    let fail = |cause: String| Error::Config(format!("{place}: {cause}"));
-    if let Some(ranking) =
-        entry.pointer("/params/interlayer_ranking_type").filter(|r| *r != "unweighted_ranking")
-    {
-        return Err(fail(format!(
-            "the ranking {ranking} is not supported; use `all_weights` with the importance `output_error`"
-        )));
-    }
-    drop_idle_keys(&mut entry, place, IDLE_PRUNING_KEYS);
-    let mut options: pruning::Options = typed(entry, place)?;
-    options.complete().map_err(fail)?;
-    Ok(Section::FilterPruning(options))
-}
-
-fn read_quantization(
-    mut entry: Json,
-    place: &str,
+struct Entry {
+    json: Json,
+    place: String,
     target: Option<TargetDevice>,
-) -> Result<Section> {
-    refuse(&mut entry, place, "initializer.precision", "set widths in `scope_overrides`")?;
-    drop_idle_keys(&mut entry, place, IDLE_QUANTIZATION_KEYS);
-    let mut options: quantization::Options = typed(entry, place)?;
-    options.complete(target).map_err(|cause| Error::Config(format!("{place}: {cause}")))?;
-    Ok(Section::Quantization(Box::new(options)))
 }
 
-fn refuse(entry: &mut Json, place: &str, key: &str, advice: &str) -> Result<()> {
-    take(entry, key)
-        .map_or(Ok(()), |_| Err(Error::Config(format!("{place}.{key} is not supported; {advice}"))))
-}
-
-fn drop_idle_keys(entry: &mut Json, place: &str, keys: &[&str]) {
-    for key in keys.iter().filter(|key| take(entry, key).is_some()) {
-        tracing::warn!("{place}.{key} has no effect");
+impl Entry {
+    fn pruning(mut self) -> Result<Section> {
+        if let Some(ranking) = self
+            .json
+            .pointer("/params/interlayer_ranking_type")
+            .filter(|r| *r != "unweighted_ranking")
+        {
+            let advice = "use `all_weights` with the importance `output_error`";
+            return Err(self.fault(format!("the ranking {ranking} is not supported; {advice}")));
+        }
+        self.drop_idle_keys(IDLE_PRUNING_KEYS);
+        let timing = self.schedule_keys()?;
+        let mut options: pruning::Options = typed(self.json.take(), &self.place)?;
+        options.complete(timing).map_err(|cause| self.fault(cause))?;
+        Ok(Section::FilterPruning(options))
     }
-}
 
-/// Removes the value at a dotted key.
-fn take(json: &mut Json, key: &str) -> Option<Json> {
-    match key.split_once('.') {
-        Some((outer, rest)) => take(json.get_mut(outer)?, rest),
-        None => json.as_object_mut()?.shift_remove(key),
+    fn sparsity(mut self, method: Method) -> Result<sparsity::Options> {
+        self.drop_idle_keys(IDLE_SPARSITY_KEYS);
+        let timing = self.schedule_keys()?;
+        let mut options: sparsity::Options = typed(self.json.take(), &self.place)?;
+        options.complete(method, timing).map_err(|cause| self.fault(cause))?;
+        Ok(options)
+    }
+
+    fn quantization(mut self) -> Result<Section> {
+        if self.take("initializer.precision").is_some() {
+            return Err(self.fault(
+                "initializer.precision is not supported; set widths in `scope_overrides`"
+                    .to_owned(),
+            ));
+        }
+        self.drop_idle_keys(IDLE_QUANTIZATION_KEYS);
+        let mut options: quantization::Options = typed(self.json.take(), &self.place)?;
+        options.complete(self.target).map_err(|cause| self.fault(cause))?;
+        Ok(Section::Quantization(Box::new(options)))
+    }
+
+    fn distillation(mut self) -> Result<Section> {
+        let distillation: Distillation = typed(self.json.take(), &self.place)?;
+        distillation.check().map_err(|cause| self.fault(cause))?;
+        Ok(Section::KnowledgeDistillation(distillation))
+    }
+
+    /// They share `params` with an algorithm's own keys.
+    fn schedule_keys(&mut self) -> Result<ScheduleKeys> {
+        let given = ScheduleKeys::NAMES
+            .iter()
+            .filter_map(|key| Some(((*key).to_owned(), self.take(&format!("params.{key}"))?)));
+        typed(Json::Object(given.collect()), &format!("{}.params", self.place))
+    }
+
+    fn drop_idle_keys(&mut self, keys: &[&str]) {
+        for key in keys {
+            if self.take(key).is_some() {
+                tracing::warn!("{}.{key} has no effect", self.place);
+            }
+        }
+    }
+
+    /// Removes the value at a dotted key.
+    fn take(&mut self, key: &str) -> Option<Json> {
+        let mut parts = key.split('.');
+        let last = parts.next_back()?;
+        parts
+            .try_fold(&mut self.json, |json, part| json.get_mut(part))?
+            .as_object_mut()?
+            .shift_remove(last)
+    }
+
+    fn fault(&self, cause: String) -> Error {
+        Error::Config(format!("{}: {cause}", self.place))
     }
 }

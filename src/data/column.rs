@@ -34,15 +34,11 @@ impl Column {
         self.shape.first().map_or(0, |samples| *samples as usize)
     }
 
-    /// A new tensor of `count` samples from `start`, wrapping around at the end.
-    pub fn rows(&self, start: usize, count: usize) -> Result<Tensor> {
-        let (mut parts, mut done) = (Vec::new(), 0);
-        while done < count {
-            let from = (start + done) % self.len();
-            let length = (count - done).min(self.len() - from);
-            parts.push(self.read(from, length)?);
-            done += length;
-        }
+    /// A new tensor of these samples.
+    pub fn rows(&self, samples: &[usize]) -> Result<Tensor> {
+        let runs = samples.chunk_by(|before, next| before + 1 == *next);
+        let parts: Vec<Tensor> =
+            runs.map(|run| self.read(run[0], run.len())).collect::<Result<_>>()?;
         Ok(Tensor::f_cat(&parts, 0)?.f_contiguous()?)
     }
 

@@ -24,6 +24,15 @@ pub(super) enum Source {
     Calls(Vec<GivenCall>),
 }
 
+impl Source {
+    pub fn columns(&self) -> &[Column] {
+        match self {
+            Self::Columns(columns) | Self::OneCall(columns) => columns,
+            Self::Calls(_) => &[],
+        }
+    }
+}
+
 impl Dataset {
     /// Opens a safetensors file laid out as for [`Self::from_tensors`]. Samples are read as they
     /// are needed.

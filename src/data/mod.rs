@@ -3,10 +3,12 @@
 mod binding;
 mod column;
 mod dataset;
+mod epoch;
 mod example;
 mod feed;
 mod safetensors_file;
 
 pub use dataset::Dataset;
+pub(crate) use epoch::Step;
 pub(crate) use example::InputSpec;
 pub(crate) use feed::{Batch, Feed};

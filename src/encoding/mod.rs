@@ -39,6 +39,11 @@ impl Encoding {
         self.shape().iter().product()
     }
 
+    pub fn zero_count(&self) -> Result<i64> {
+        let (Self::Dense(tensor) | Self::Integer(IntegerWeight { codes: tensor, .. })) = self;
+        Ok(self.element_count() - tensor.f_count_nonzero(None)?.f_int64_value(&[])?)
+    }
+
     pub fn is_f32(&self) -> bool {
         match self {
             Self::Dense(tensor) => tensor.f_kind().is_ok_and(|kind| kind == Kind::Float),
@@ -96,6 +101,13 @@ impl Clone for Encoding {
 pub(crate) fn along(vector: &Tensor, axis: usize, rank: usize) -> Result<Tensor> {
     let shape: Vec<i64> = (0..rank).map(|at| if at == axis { -1 } else { 1 }).collect();
     Ok(vector.f_reshape(shape)?)
+}
+
+pub(crate) fn select(tensor: &Tensor, axis: usize, positions: &[i64]) -> Result<Tensor> {
+    Ok(tensor.f_index_select(
+        axis as i64,
+        &Tensor::f_from_slice(positions)?.f_to_device(tensor.device())?,
+    )?)
 }
 
 /// A contiguous copy that shares no memory with `tensor`.

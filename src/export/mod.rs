@@ -6,7 +6,7 @@ mod save;
 mod store;
 mod verify;
 
-pub(crate) use save::write_atomically;
+pub(crate) use save::{temporary_prefix, write_atomically};
 pub(crate) use verify::{Comparison, Verifier};
 
 use crate::error::{Error, Result};

@@ -14,6 +14,13 @@ pub(crate) fn write_atomically(path: &Path, bytes: &[u8]) -> Result<()> {
     })
 }
 
+/// How the name of the file that is being written starts.
+pub(crate) fn temporary_prefix(path: &Path) -> String {
+    let name: String =
+        path.file_name().unwrap_or_default().to_string_lossy().chars().take(32).collect();
+    format!(".{name}.partial-")
+}
+
 fn write(path: &Path, bytes: &[u8]) -> io::Result<()> {
     // Writing through a link keeps the link.
     let path = path.canonicalize().unwrap_or_else(|_| path.to_owned());
@@ -24,7 +31,8 @@ fn write(path: &Path, bytes: &[u8]) -> io::Result<()> {
     let folder = path.parent().filter(|folder| *folder != Path::new("")).unwrap_or(Path::new("."));
     // Created like any other file, where tempfile would make it private.
     let create = |path: &Path| std::fs::File::create_new(path);
-    let mut file = tempfile::Builder::new().prefix(".tchpress-").make_in(folder, create)?;
+    let mut file =
+        tempfile::Builder::new().prefix(&temporary_prefix(&path)).make_in(folder, create)?;
     if let Some(existing) = existing {
         file.as_file().set_permissions(existing.permissions())?;
     }

@@ -1,8 +1,9 @@
 //! Parameters, filters and FLOPs.
 
 use super::{BlockId, Graph, NodeId, OutPort};
+use crate::error::Result;
 use crate::ops::Kind;
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 impl Graph {
     /// Tied weights count once; running statistics and constants do not count.
@@ -19,6 +20,18 @@ impl Graph {
             .map(|layer| (layer.weight, layer.filters()))
             .collect();
         by_weight.values().sum()
+    }
+
+    /// The share of zeros in the weights of `layers`.
+    pub fn sparsity(&self, layers: impl IntoIterator<Item = NodeId>) -> Result<f64> {
+        let weights: HashSet<_> =
+            layers.into_iter().filter_map(|id| Some(self.layer(id)?.weight)).collect();
+        let (mut zeros, mut total) = (0, 0);
+        for encoding in weights.into_iter().map(|id| &self.weight(id).encoding) {
+            zeros += encoding.zero_count()?;
+            total += encoding.element_count();
+        }
+        Ok(zeros as f64 / total.max(1) as f64)
     }
 
     /// Twice the multiply-adds of the convolution and linear calls in the example run.

@@ -144,7 +144,13 @@ impl Graph {
                     })
                 }
             };
-            graph.add_weight(Weight { name, encoding, is_parameter, pinned: false });
+            graph.add_weight(Weight {
+                name,
+                encoding,
+                is_parameter,
+                pinned: false,
+                keeps_zeros: false,
+            });
         }
         let mut values = Vec::new();
         for ListedMethod { signature, body } in listing.methods {

@@ -103,6 +103,16 @@ impl Graph {
         Ok(())
     }
 
+    /// Cuts the weights loose from autograd.
+    pub fn detach_weights(&mut self) -> Result<()> {
+        for WeightSlot { weight, .. } in &mut self.weights {
+            if let Encoding::Dense(tensor) = &mut weight.encoding {
+                *tensor = tensor.f_detach()?;
+            }
+        }
+        Ok(())
+    }
+
     /// Copies the buffers, which the module that they came from may change when it runs.
     pub fn detach_buffers(&mut self) -> Result<()> {
         for WeightSlot { weight, .. } in &mut self.weights {

@@ -43,11 +43,19 @@ pub(crate) struct Weight {
     pub is_parameter: bool,
     /// The model writes to it, so it is state and must be left alone.
     pub pinned: bool,
+    /// It has been made sparse, so whatever fits it later leaves its zeros in place.
+    pub keeps_zeros: bool,
 }
 
 impl Weight {
     pub fn parameter(name: String, tensor: tch::Tensor) -> Self {
-        Self { name, encoding: Encoding::Dense(tensor), is_parameter: true, pinned: false }
+        Self {
+            name,
+            encoding: Encoding::Dense(tensor),
+            is_parameter: true,
+            pinned: false,
+            keeps_zeros: false,
+        }
     }
 
     pub fn constant(name: String, tensor: tch::Tensor) -> Self {

@@ -5,7 +5,7 @@ use crate::error::{Error, Result};
 use tch::{Device, Kind, Tensor};
 
 /// PyTorch's label for a position that is not scored.
-const IGNORED_LABEL: i64 = -100;
+pub(crate) const IGNORED_LABEL: i64 = -100;
 
 #[derive(Clone, Copy, Debug, Default)]
 struct Mean {
@@ -120,11 +120,15 @@ fn hits(scores: &Tensor, labels: &Tensor) -> Result<Tensor> {
     Ok(scores.f_argmax(1, false)?.f_eq_tensor(&labels)?.f_masked_select(&scored)?)
 }
 
+pub(crate) fn are_probabilities(rows: &Tensor) -> Result<bool> {
+    let sums = rows.f_sum_dim_intlist(1, false, Kind::Double)?;
+    Ok(rows.f_min()?.f_double_value(&[])? >= 0.0
+        && sums.f_sub_scalar(1)?.f_abs()?.f_max()?.f_double_value(&[])? < 1e-3)
+}
+
 /// KL(reference ‖ other) for each row. Rows are logits, unless the reference's are distributions.
 fn divergences(reference: &Tensor, other: &Tensor) -> Result<Tensor> {
-    let sums = reference.f_sum_dim_intlist(1, false, Kind::Double)?;
-    let are_probabilities = reference.f_min()?.f_double_value(&[])? >= 0.0
-        && sums.f_sub_scalar(1)?.f_abs()?.f_max()?.f_double_value(&[])? < 1e-3;
+    let are_probabilities = are_probabilities(reference)?;
     let logs = |rows: &Tensor| {
         let logits = if are_probabilities {
             rows.f_clamp_min(1e-30)?.f_log()?

@@ -94,9 +94,29 @@ impl<'a> Executor<'a> {
             Operand::Weight(id) => self.weight(frame, *id)?,
             // Tracing bakes in the device that it ran on.
             Operand::Literal(Literal::Device(_)) => Value::device(self.device)?,
+            Operand::Literal(Literal::Bool(false)) if self.is_switched_on(port) => true.into(),
             Operand::Literal(literal) => literal.to_value()?,
         };
         self.hooks.apply(InsertionPoint::Input(port), value)
+    }
+
+    /// Whether `port` is the flag for training, and this run trains.
+    fn is_switched_on(&self, port: InPort) -> bool {
+        let node = self.graph.node(port.node);
+        let flag = match node.kind() {
+            Kind::Dropout => node.op.position("train"),
+            // Only statistics that are variables may be written.
+            Kind::BatchNorm
+                if self
+                    .graph
+                    .norm(port.node)
+                    .is_some_and(|norm| self.graph.weight(norm.mean).encoding.is_f32()) =>
+            {
+                node.op.position("training")
+            }
+            _ => None,
+        };
+        self.hooks.is_training && flag == Some(port.index)
     }
 
     fn weight(&self, frame: &mut Frame, id: WeightId) -> Result<Value> {

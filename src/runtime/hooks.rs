@@ -68,11 +68,15 @@ type Hook<'a> = Box<dyn Fn(&Tensor) -> Result<Tensor> + 'a>;
 
 /// Hooks on one point run in the order that they were added.
 #[derive(Default)]
-pub(crate) struct Hooks<'a>(HashMap<InsertionPoint, Vec<Hook<'a>>>);
+pub(crate) struct Hooks<'a> {
+    by_point: HashMap<InsertionPoint, Vec<Hook<'a>>>,
+    /// BatchNorm learns from the batch, and dropout drops.
+    pub is_training: bool,
+}
 
 impl<'a> Hooks<'a> {
     pub fn add(&mut self, point: InsertionPoint, hook: impl Fn(&Tensor) -> Result<Tensor> + 'a) {
-        self.0.entry(point).or_default().push(Box::new(hook));
+        self.by_point.entry(point).or_default().push(Box::new(hook));
     }
 
     /// Adds a hook that only looks.
@@ -81,7 +85,7 @@ impl<'a> Hooks<'a> {
     }
 
     pub(super) fn apply(&self, point: InsertionPoint, value: Value) -> Result<Value> {
-        let Some(hooks) = self.0.get(&point) else { return Ok(value) };
+        let Some(hooks) = self.by_point.get(&point) else { return Ok(value) };
         let Some(tensor) = value.as_tensor() else { return Ok(value) };
         Ok(Value::from(&hooks.iter().try_fold(tensor, |tensor, hook| hook(&tensor))?))
     }

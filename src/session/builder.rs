@@ -1,7 +1,10 @@
 //! The options of a session, and the phases up to fitting.
 
 use super::feeds::Feeds;
+use super::training::{Identity, Run};
 use super::{Model, Session, report};
+use crate::algorithms::distillation::Distillation;
+use crate::algorithms::training::Variables;
 use crate::config::Config;
 use crate::data::{Dataset, Feed};
 use crate::error::{Error, Result};
@@ -11,6 +14,7 @@ use crate::import;
 use crate::rewrite::{DropActivationQuantizers, rewrite};
 use crate::runtime::{Executor, Hooks};
 use crate::summary::{Inspection, Progress, Reporter};
+use std::path::PathBuf;
 
 /// Made by [`Session::builder`].
 #[must_use]
@@ -21,8 +25,12 @@ pub struct SessionBuilder<'a> {
     pub(super) validation: Option<Dataset>,
     pub(super) example: Option<Dataset>,
     pub(super) batch_size: Option<usize>,
+    pub(super) training_data: Option<Dataset>,
+    pub(super) steps_per_epoch: Option<usize>,
+    pub(super) epochs: Option<usize>,
+    pub(super) checkpoints: Option<PathBuf>,
     export: Export,
-    seed: u64,
+    pub(super) seed: u64,
     progress: Reporter,
 }
 
@@ -35,6 +43,10 @@ impl<'a> SessionBuilder<'a> {
             validation: None,
             example: None,
             batch_size: None,
+            training_data: None,
+            steps_per_epoch: None,
+            epochs: None,
+            checkpoints: None,
             export: Export::default(),
             seed: 0,
             progress: Reporter::default(),
@@ -56,7 +68,28 @@ impl<'a> SessionBuilder<'a> {
         Self { example: Some(data), ..self }
     }
 
-    /// The number of samples in a call; 8 by default.
+    /// Prepares the session for the caller's own training loop, whose epochs have this many steps.
+    pub fn training(self, steps_per_epoch: usize) -> Self {
+        Self { steps_per_epoch: Some(steps_per_epoch), ..self }
+    }
+
+    /// Has [`Self::build`] train on `data`: on its labels, or else to imitate the float model.
+    /// That reseeds libtorch's random generator at every step.
+    pub fn training_data(self, data: Dataset) -> Self {
+        Self { training_data: Some(data), ..self }
+    }
+
+    /// How long to train on the training data; by default the config's `epochs`, or 3.
+    pub fn epochs(self, epochs: usize) -> Self {
+        Self { epochs: Some(epochs), ..self }
+    }
+
+    /// Keeps a checkpoint of that training in `folder`, and resumes from one that is there.
+    pub fn checkpoint(self, folder: impl Into<PathBuf>) -> Self {
+        Self { checkpoints: Some(folder.into()), ..self }
+    }
+
+    /// The number of samples in a call; by default 8, or 64 in training.
     pub fn batch_size(self, samples: usize) -> Self {
         Self { batch_size: Some(samples), ..self }
     }
@@ -76,23 +109,29 @@ impl<'a> SessionBuilder<'a> {
         Self { progress: Reporter::new(callback), ..self }
     }
 
-    /// Imports the model, places the algorithms and fits them.
+    /// Imports the model, places the algorithms, fits them, and trains on any training data.
     pub fn build(self) -> Result<Session> {
         let _guard = tch::no_grad_guard();
         let model = self.model;
-        let mut session = self.import()?;
+        let (mut session, run) = self.import()?;
         require_faithful(model, &session.reference, &session.method, session.feeds.example()?)?;
         session
             .each_algorithm(|algorithm, graph, context| algorithm.restructure(graph, context))?;
         session.each_algorithm(|algorithm, graph, context| algorithm.place(graph, context))?;
         session.each_algorithm(|algorithm, graph, context| algorithm.fit(graph, context))?;
+        if session.course.is_some() {
+            session.start_training()?;
+        }
+        if let Some(run) = run {
+            session.history = run.train(&mut session)?;
+        }
         Ok(session)
     }
 
     /// Describes the model and what the config would do to it, without fitting anything.
     pub fn inspect(self) -> Result<Inspection> {
         let _guard = tch::no_grad_guard();
-        let mut session = self.import()?;
+        let (mut session, _) = self.import()?;
         if let Err(error) = session.feeds.example() {
             tracing::warn!("{error}");
         }
@@ -100,10 +139,11 @@ impl<'a> SessionBuilder<'a> {
         report::inspection(&session)
     }
 
-    fn import(mut self) -> Result<Session> {
+    fn import(mut self) -> Result<(Session, Option<Run>)> {
         let (model, mut graph) = (self.model, self.model.graph()?.clone());
         let method = graph.method(&model.signature()?.name)?.clone();
         let feeds = Feeds::take_from(&mut self)?;
+        let (course, run) = self.plan_training(&feeds)?;
         // Normalising reads shapes, and makes values that have none yet.
         let record = |graph: &mut Graph| match feeds.example() {
             Ok(feed) => {
@@ -118,7 +158,23 @@ impl<'a> SessionBuilder<'a> {
         if self.export == Export::Portable {
             rewrite(&mut graph, &[&DropActivationQuantizers])?;
         }
-        Ok(Session {
+        let lacks_labels = feeds.training.as_ref().is_some_and(|feed| !feed.has_labels());
+        let settings = vec![
+            ("config", self.config.as_written().clone()),
+            ("method", method.signature.name.as_str().into()),
+            ("export", self.export.label().into()),
+            ("seed", self.seed.into()),
+            ("batch_size", feeds.training.as_ref().map(Feed::batch_size).into()),
+            ("number_of_steps_per_epoch", course.map(|course| course.steps_per_epoch).into()),
+        ];
+        let session = Session {
+            course,
+            variables: Variables::new(model.device),
+            step: 0,
+            distillation: self.config.distillation().or(lacks_labels.then(Distillation::default)),
+            distillation_loss: None,
+            identity: Identity::new(&model.path, settings),
+            history: Vec::new(),
             original: model.module.clone(),
             name: model.name.clone(),
             file_bytes: model.file_bytes,
@@ -131,7 +187,8 @@ impl<'a> SessionBuilder<'a> {
             reference,
             graph,
             feeds,
-        })
+        };
+        Ok((session, run))
     }
 }
 

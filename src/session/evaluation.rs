@@ -56,7 +56,7 @@ impl<'a> EvaluationBuilder<'a> {
         let _guard = tch::no_grad_guard();
         let feed = self.model.feed(self.data, self.batch_size)?;
         let reference = self.reference.map(Model::scored).transpose()?;
-        let evaluation = score(self.model.scored()?, reference, &feed, &self.progress)?;
+        let evaluation = self.model.scored()?.score(reference, &feed, &self.progress)?;
         if evaluation.accuracy.is_none() && evaluation.snr_db.is_none() {
             return Err(Error::Data(format!(
                 "{}: there is nothing to score; give it integer `labels`, one per row of the output, or use --against",
@@ -80,25 +80,46 @@ impl Scored<'_> {
         self.module.call(self.method, arguments).map_err(|cause| feed.misfit(batch, &cause))
     }
 
-    fn first_output(&self, feed: &Feed, batch: Batch) -> Result<(String, Tensor)> {
-        let result = self.call(feed, batch, feed.call_on(batch, self.device)?)?;
-        let first = result.tensors("output")?.into_iter().next();
-        let (name, tensor) =
-            first.ok_or_else(|| Error::Model("the model returns no tensor".to_owned()))?;
-        Ok((name, without_filling(tensor, batch)?))
+    fn run(&self, feed: &Feed, batch: Batch) -> Result<Value> {
+        self.call(feed, batch, feed.call_on(batch, self.device)?)
+    }
+
+    pub fn score(
+        self,
+        reference: Option<Self>,
+        feed: &Feed,
+        progress: &Reporter,
+    ) -> Result<Evaluation> {
+        let reference = reference.map(|reference| move |batch| reference.run(feed, batch));
+        score(
+            &|batch| self.run(feed, batch),
+            reference.as_ref().map(|run| run as _),
+            feed,
+            progress,
+        )
     }
 }
 
+/// Gives a model's result for a batch.
+type Runner<'a> = &'a dyn Fn(Batch) -> Result<Value>;
+
+fn first_output(model: Runner, batch: Batch) -> Result<(String, Tensor)> {
+    let first = model(batch)?.tensors("output")?.into_iter().next();
+    let (name, tensor) =
+        first.ok_or_else(|| Error::Model("the model returns no tensor".to_owned()))?;
+    Ok((name, without_filling(tensor, batch)?))
+}
+
 pub(super) fn score(
-    model: Scored,
-    reference: Option<Scored>,
+    model: Runner,
+    reference: Option<Runner>,
     feed: &Feed,
     progress: &Reporter,
 ) -> Result<Evaluation> {
     let (mut scores, mut samples, mut output) = (Scores::default(), 0, String::new());
     progress.each("evaluating", feed.batches(usize::MAX), |batch| {
-        let (name, own) = model.first_output(feed, batch)?;
-        let theirs = reference.map(|reference| reference.first_output(feed, batch)).transpose()?;
+        let (name, own) = first_output(model, batch)?;
+        let theirs = reference.map(|reference| first_output(reference, batch)).transpose()?;
         let labels =
             feed.labels(batch)?.map(|labels| without_filling(labels, batch)).transpose()?;
         (samples, output) = (samples + batch.samples, name);

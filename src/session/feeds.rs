@@ -4,27 +4,43 @@ use super::SessionBuilder;
 use crate::data::{Dataset, Feed};
 use crate::error::{Error, Result};
 
+const TRAINING_BATCH_SIZE: usize = 64;
+/// Without calibration data, this many training samples stand in.
+const BORROWED_SAMPLES: usize = 2048;
+
 pub(super) struct Feeds {
     pub calibration: Option<Feed>,
-    validation: Option<Feed>,
+    pub validation: Option<Feed>,
+    pub training: Option<Feed>,
     /// Made-up inputs, or why there are none.
     made_up: Result<Feed, String>,
 }
 
 impl Feeds {
     pub fn take_from(builder: &mut SessionBuilder) -> Result<Self> {
-        let (model, batch_size) = (builder.model, builder.batch_size);
+        let trains = builder.training_data.is_some();
+        let (model, batch_size) = (
+            builder.model,
+            builder.batch_size.or(builder.config.training().batch_size.filter(|_| trains)),
+        );
         let feed =
             |data: Option<Dataset>| data.map(|data| model.feed(data, batch_size)).transpose();
-        let (calibration, validation) =
+        let (mut calibration, mut validation) =
             (feed(builder.calibration.take())?, feed(builder.validation.take())?);
+        let size = batch_size.unwrap_or(TRAINING_BATCH_SIZE);
+        let training = feed(builder.training_data.take())?.map(|feed| feed.in_batches_of(size));
+        if let Some(training) = &training {
+            // Fitting keeps whole batches in its cache, so a training batch would be too large.
+            let own = calibration
+                .unwrap_or_else(|| training.shuffled(builder.seed).first(BORROWED_SAMPLES));
+            calibration = Some(own.in_batches_of(size.min(Feed::DEFAULT_BATCH_SIZE)));
+            validation = validation.map(|feed| feed.in_batches_of(size));
+        }
         let specs = builder.config.input_specs();
         let made_up = match feed(builder.example.take())? {
             Some(example) => {
                 if calibration.is_some() {
-                    tracing::warn!(
-                        "the example input has no effect, as the calibration data shows the shapes"
-                    );
+                    tracing::warn!("the example input has no effect, as the data shows the shapes");
                 }
                 Ok(example)
             }
@@ -32,7 +48,7 @@ impl Feeds {
             None if !specs.is_empty() => Ok(model.feed(Dataset::from_specs(&specs)?, batch_size)?),
             None => model.guess_feed().map_err(|error| error.to_string()),
         };
-        Ok(Self { calibration, validation, made_up })
+        Ok(Self { calibration, validation, training, made_up })
     }
 
     /// The inputs that shapes are recorded on, and that the export is verified and timed on.

@@ -1,11 +1,12 @@
 //! The phases from stripping to a verified archive.
 
 use super::benchmark::{Contender, latencies};
-use super::evaluation::{Scored, score};
-use super::{Session, report};
+use super::evaluation::Scored;
+use super::{Mode, Session, report};
 use crate::error::Result;
 use crate::export::{self, Artifact, Export, Verifier, write_atomically};
 use crate::graph::Graph;
+use crate::import::{EXAMPLE_BATCH_SIZE, record_examples};
 use crate::libtorch::Module;
 use crate::summary::{Figures, Summary};
 use std::fmt;
@@ -45,14 +46,18 @@ impl Session {
     /// The graph with all hooks made permanent.
     pub(super) fn strip(&self) -> Result<Graph> {
         let mut graph = self.graph.clone();
+        graph.detach_weights()?;
         self.algorithms.iter().try_for_each(|algorithm| algorithm.strip(&mut graph))?;
+        self.algorithms.iter().try_for_each(|algorithm| algorithm.shrink(&mut graph))?;
+        record_examples(&mut graph, self.method.body, self.feeds.example()?, EXAMPLE_BATCH_SIZE)?;
         export::simplify(&mut graph)?;
         Ok(graph)
     }
 
     /// Exports the model, verifies the export, and measures it against the original.
-    pub fn finish(self) -> Result<Compressed> {
+    pub fn finish(mut self) -> Result<Compressed> {
         let _guard = tch::no_grad_guard();
+        self.finish_training()?;
         let stripped = self.strip()?;
         let mut plan = report::plan(&self, &stripped)?;
         let Artifact { archive, mut kernels } =
@@ -60,7 +65,7 @@ impl Session {
         plan.layers.iter_mut().for_each(|layer| layer.kernel = kernels.remove(&layer.name));
 
         let (example, method, device) = (self.feeds.example()?, &self.method, self.device);
-        let simulate = |arguments| self.simulate(arguments);
+        let simulate = |arguments| self.simulate(arguments, Mode::Eval);
         let verifier =
             Verifier { stripped: &stripped, method, feed: example, device, simulate: &simulate };
         let verification = self
@@ -72,7 +77,7 @@ impl Session {
         let before = Scored { module: &self.original, method, device };
         let after = Scored { module: &exported, method, device: Device::Cpu };
         let (feed, evaluated_on) = self.feeds.evaluation()?;
-        let evaluation = score(after, Some(before), feed, &self.progress)?;
+        let evaluation = after.score(Some(before), feed, &self.progress)?;
         let batch = example.batch_of(0, 1);
         let contenders = [before, after].map(|model| Contender { model, feed: example, batch });
         let latency = self.progress.step("timing", || latencies(&contenders, LATENCY_BUDGET))?;
@@ -95,6 +100,7 @@ impl Session {
             evaluated_on,
             evaluation,
             verification,
+            training: self.history,
             plan,
         };
         Ok(Compressed { archive, summary })

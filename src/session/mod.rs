@@ -9,6 +9,7 @@ mod model;
 mod report;
 #[cfg(test)]
 mod tests;
+mod training;
 
 pub use benchmark::BenchmarkBuilder;
 pub use builder::SessionBuilder;
@@ -16,18 +17,22 @@ pub use evaluation::EvaluationBuilder;
 pub use finish::Compressed;
 pub use model::Model;
 
+use crate::algorithms::distillation::Distillation;
+use crate::algorithms::training::{Course, Variables};
 use crate::algorithms::{Algorithm, Context};
 use crate::config::Config;
+use crate::encoding::fresh_copy;
 use crate::error::{Error, Result};
 use crate::export::Export;
 use crate::graph::{Graph, Method};
-use crate::libtorch::{Module, Value};
+use crate::libtorch::{Argument, Module, Value};
 use crate::runtime::{Executor, Hooks};
-use crate::summary::Reporter;
+use crate::summary::{EpochReport, Reporter};
 use feeds::Feeds;
 use std::borrow::Borrow;
 use std::fmt;
 use tch::{Device, IValue, Tensor};
+use training::Identity;
 
 /// How BatchNorm and dropout behave in a call.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -35,6 +40,8 @@ use tch::{Device, IValue, Tensor};
 pub enum Mode {
     /// As in the exported model.
     Eval,
+    /// BatchNorm learns from the batch, dropout drops, and distillation is measured.
+    Train,
 }
 
 /// A model that is being compressed. Its calls simulate the result, with autograd.
@@ -52,6 +59,14 @@ pub struct Session {
     export: Export,
     seed: u64,
     progress: Reporter,
+    course: Option<Course>,
+    variables: Variables,
+    step: u64,
+    distillation: Option<Distillation>,
+    /// From the last call in training mode.
+    distillation_loss: Option<Tensor>,
+    identity: Identity,
+    history: Vec<EpochReport>,
 }
 
 impl Session {
@@ -74,21 +89,53 @@ impl Session {
 
     /// Calls the model. Arguments left out take their defaults.
     pub fn forward_is(&mut self, inputs: &[IValue], mode: Mode) -> Result<IValue> {
-        let Mode::Eval = mode;
         let arguments =
             self.method.signature.bind(inputs, &|tensor| Ok(tensor.f_to_device(self.device)?))?;
-        self.simulate(arguments)?.to_ivalue()
+        self.forward(arguments, mode)?.to_ivalue()
     }
 
-    fn simulate(&self, arguments: Vec<Value>) -> Result<Value> {
+    fn forward(&mut self, arguments: Vec<Value>, mode: Mode) -> Result<Value> {
+        if mode == Mode::Eval {
+            return self.simulate(arguments, mode);
+        }
+        self.require_training()?;
+        let Some(distillation) = self.distillation else { return self.simulate(arguments, mode) };
+        // The model may overwrite its inputs.
+        let copy = |(value, argument): (&Value, &Argument)| match argument.ty.holds_tensors() {
+            true => Value::from_ivalue(&value.to_ivalue()?, &argument.ty, &|tensor| {
+                fresh_copy(tensor, self.device)
+            }),
+            false => Ok(value.clone()),
+        };
+        let wanted = tch::no_grad(|| {
+            self.run_reference(
+                arguments
+                    .iter()
+                    .zip(&self.method.signature.arguments)
+                    .map(copy)
+                    .collect::<Result<_>>()?,
+            )
+        })?;
+        let result = self.simulate(arguments, mode)?;
+        self.distillation_loss = Some(distillation.loss(&result, &wanted)?);
+        Ok(result)
+    }
+
+    fn run_reference(&self, arguments: Vec<Value>) -> Result<Value> {
+        Executor::new(&self.reference, self.method.body, self.device, &Hooks::default())
+            .run(arguments)
+    }
+
+    fn simulate(&self, arguments: Vec<Value>, mode: Mode) -> Result<Value> {
         let mut hooks = Hooks::default();
+        hooks.is_training = mode == Mode::Train;
         self.algorithms.iter().for_each(|algorithm| algorithm.attach(&mut hooks));
         Executor::new(&self.graph, self.method.body, self.device, &hooks).run(arguments)
     }
 
     fn each_algorithm(
         &mut self,
-        phase: impl Fn(&mut dyn Algorithm, &mut Graph, &Context) -> Result<()>,
+        mut phase: impl FnMut(&mut dyn Algorithm, &mut Graph, &Context) -> Result<()>,
     ) -> Result<()> {
         for algorithm in &mut self.algorithms {
             let context = Context {
@@ -98,6 +145,7 @@ impl Session {
                 example: self.feeds.example().ok(),
                 device: self.device,
                 seed: self.seed,
+                training: self.course,
                 quantizes_activations: self.export != Export::Portable,
                 progress: &self.progress,
             };

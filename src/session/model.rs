@@ -7,7 +7,7 @@ use crate::graph::Graph;
 use crate::import;
 use crate::libtorch::{Module, Signature, require_device};
 use std::fmt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use tch::Device;
 
 /// A TorchScript model. Compressing it never changes it.
@@ -15,6 +15,7 @@ pub struct Model {
     pub(super) module: Module,
     /// Why the model cannot be compressed, if so; it can still be scored and timed.
     graph: Result<Graph, String>,
+    pub(super) path: PathBuf,
     pub(super) name: String,
     pub(super) file_bytes: u64,
     method: String,
@@ -41,6 +42,7 @@ impl Model {
         Ok(Self {
             module,
             graph: graph.map_err(|error| error.to_string()),
+            path: std::path::absolute(path).map_err(|error| Error::file(path, error))?,
             name: path.display().to_string(),
             file_bytes: path.metadata().map_err(|error| Error::file(path, error))?.len(),
             method: "forward".to_owned(),

@@ -32,6 +32,7 @@ pub(super) fn counts(session: &Session, graph: &Graph) -> Result<Counts> {
     Ok(Counts {
         parameters: graph.parameter_count(),
         filters: graph.filter_count(),
+        sparsity: graph.sparsity(graph.nodes())?,
         flops: samples.map(|samples| graph.flops(session.method.body) / samples),
     })
 }
@@ -40,7 +41,8 @@ pub(super) fn counts(session: &Session, graph: &Graph) -> Result<Counts> {
 pub(super) fn plan(session: &Session, graph: &Graph) -> Result<Plan> {
     let (graph, samples) = with_smallest_batch(session, graph)?;
     let layers = graph.nodes().into_iter().filter(|id| Kind::WEIGHTED.contains(&graph.kind(*id)));
-    let layers = layers.map(|id| layer_report(&graph, id, samples.unwrap_or(1))).collect();
+    let layers =
+        layers.map(|id| layer_report(&graph, id, samples.unwrap_or(1))).collect::<Result<_>>()?;
     let mut plan = Plan { layers, ..Plan::default() };
     session.algorithms.iter().for_each(|algorithm| algorithm.describe(&session.graph, &mut plan));
     Ok(plan)
@@ -54,7 +56,7 @@ fn with_smallest_batch(session: &Session, graph: &Graph) -> Result<(Graph, Optio
     Ok((graph, Some(feed.batch_of(0, 1).size as i64)))
 }
 
-fn layer_report(graph: &Graph, id: NodeId, samples: i64) -> LayerReport {
+fn layer_report(graph: &Graph, id: NodeId, samples: i64) -> Result<LayerReport> {
     let node = graph.node(id);
     let weight = node.argument("weight");
     let stored_as =
@@ -64,17 +66,18 @@ fn layer_report(graph: &Graph, id: NodeId, samples: i64) -> LayerReport {
             None => "computed".to_owned(),
         };
     let readers = graph.next_not_of(id, &[Kind::BatchNorm, Kind::FakeQuantize, Kind::Pack]);
-    LayerReport {
+    Ok(LayerReport {
         name: node.name.clone(),
         operator: node.kind().label(),
         weight_shape: weight.and_then(|weight| graph.shape(weight)),
         output_shape: graph.shape(&OutPort::first(id).into()),
         flops: graph.node_flops(id).map(|flops| flops / samples),
         stored_as,
+        sparsity: graph.sparsity([id])?,
         read_by: readers.into_iter().map(|reader| graph.node(reader).label().to_owned()).collect(),
         kernel: None,
         decisions: Vec::new(),
-    }
+    })
 }
 
 fn spell(signature: &Signature) -> String {

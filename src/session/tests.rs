@@ -18,7 +18,7 @@ proptest! {
         let model = model_of(&graph);
 let builder = Session::builder(&model, &Config::recipe("int8").unwrap());
         let session = builder.calibration(Dataset::from_tensors([("x", x.copy())]).unwrap()).build().unwrap();
-        let simulated = session.simulate(vec![(&x).into()]).unwrap().tensor().unwrap();
+        let simulated = session.simulate(vec![(&x).into()], Mode::Eval).unwrap().tensor().unwrap();
 
         let archive = export::build(&session.strip().unwrap(), Export::Cpu).unwrap().archive;
         let module = Module::from_archive(&archive, Device::Cpu).unwrap();

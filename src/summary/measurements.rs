@@ -69,3 +69,16 @@ impl Benchmark {
         found.map(|timing| timing.latency_ms)
     }
 }
+
+/// One epoch of training. Its scores are the simulation's, on the validation data.
+#[derive(Clone, Debug, Serialize, serde::Deserialize)]
+pub(crate) struct EpochReport {
+    pub epoch: u64,
+    pub loss: f64,
+    pub learning_rate: f64,
+    /// Of pruning, or else of sparsity.
+    pub level: Option<f64>,
+    pub accuracy: Option<f64>,
+    pub agreement: Option<f64>,
+    pub snr_db: Option<f64>,
+}

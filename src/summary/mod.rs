@@ -4,8 +4,8 @@ mod measurements;
 mod plan;
 mod progress;
 
-pub(crate) use measurements::Timing;
 pub use measurements::{Benchmark, Evaluation};
+pub(crate) use measurements::{EpochReport, Timing};
 pub use plan::Inspection;
 pub(crate) use plan::{ClusterReport, Counts, Decision, LayerReport, Plan, QuantizerReport};
 pub use progress::Progress;
@@ -25,6 +25,7 @@ pub struct Summary {
     pub(crate) evaluated_on: &'static str,
     pub(crate) evaluation: Evaluation,
     pub(crate) verification: Verification,
+    pub(crate) training: Vec<EpochReport>,
     #[serde(flatten)]
     pub(crate) plan: Plan,
 }

@@ -23,6 +23,8 @@ pub struct Inspection {
 pub(crate) struct Counts {
     pub parameters: i64,
     pub filters: i64,
+    /// The share of zeros in the layers' weights.
+    pub sparsity: f64,
     /// For one sample; absent without an example input.
     pub flops: Option<i64>,
 }
@@ -43,6 +45,7 @@ pub(crate) struct LayerReport {
     pub flops: Option<i64>,
     /// How the weight is stored, such as `float` or `int7`.
     pub stored_as: String,
+    pub sparsity: f64,
     /// The operators that read its output, past its BatchNorm.
     pub read_by: Vec<String>,
     /// The operator that runs it in the export.

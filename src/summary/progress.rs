@@ -50,7 +50,7 @@ impl Reporter {
         Ok(())
     }
 
-    fn report(&self, stage: &'static str, done: usize, total: usize, start: Instant) {
+    pub fn report(&self, stage: &'static str, done: usize, total: usize, start: Instant) {
         self.0.iter().for_each(|callback| callback(Progress { stage, done, total }));
         if done == total {
             tracing::debug!("{stage} took {:.1?}", start.elapsed());

@@ -1,7 +1,7 @@
 //! Scores and timings as text.
 
 use super::text::{bytes, decibels, milliseconds, percent, printable, table};
-use crate::summary::{Benchmark, Evaluation};
+use crate::summary::{Benchmark, EpochReport, Evaluation};
 use std::fmt;
 
 impl Evaluation {
@@ -42,5 +42,18 @@ impl fmt::Display for Benchmark {
         });
         let table = table(&["model", "size", "batch", "latency", "speed-up"], 1..5, rows);
         write!(f, "{table}\n\nMedians of interleaved calls; threads: {}.", self.threads)
+    }
+}
+
+impl fmt::Display for EpochReport {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "epoch {}: loss {:.4}", self.epoch, self.loss)?;
+        let shares =
+            [("level", self.level), ("top-1", self.accuracy), ("agreement", self.agreement)];
+        for (label, share) in shares.into_iter().filter_map(|(label, share)| Some((label, share?)))
+        {
+            write!(f, ", {label} {}", percent(share))?;
+        }
+        self.snr_db.map_or(Ok(()), |ratio| write!(f, ", signal to noise {}", decibels(ratio)))
     }
 }

@@ -60,6 +60,18 @@ impl Summary {
                 share(before.counts.parameters, after.counts.parameters),
             ));
         }
+        if self
+            .plan
+            .layers
+            .iter()
+            .flat_map(|layer| &layer.decisions)
+            .any(|d| d.algorithm.ends_with("sparsity"))
+        {
+            rows.push((
+                "zero weights".to_owned(),
+                [percent(before.counts.sparsity), percent(after.counts.sparsity), String::new()],
+            ));
+        }
         if let Some((was, is)) = before.accuracy.zip(after.accuracy) {
             rows.push((
                 "top-1".to_owned(),

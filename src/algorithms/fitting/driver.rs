@@ -20,8 +20,8 @@ pub(crate) struct Driver<'a> {
     /// The most bytes that one paused run takes, from each stop on.
     peaks: HashMap<NodeId, usize>,
     runs: Vec<Frame>,
-    /// The same batches in the reference model, if its outputs are wanted.
-    reference_runs: Option<Vec<Frame>>,
+    /// A graph whose outputs are wanted too, and the same batches in it.
+    reference: Option<(&'a Graph, Vec<Frame>)>,
 }
 
 impl<'a> Driver<'a> {
@@ -48,16 +48,16 @@ impl<'a> Driver<'a> {
             peak = size.max(peak);
             peaks.insert(*stop, peak);
         }
-        Ok(Self { context, feed, batches, peaks, runs: Vec::new(), reference_runs: None })
+        Ok(Self { context, feed, batches, peaks, runs: Vec::new(), reference: None })
     }
 
-    /// Also runs the reference model, for what each stop should give.
-    pub fn with_targets(self) -> Self {
-        Self { reference_runs: Some(Vec::new()), ..self }
+    /// Also runs `reference`, for what each stop should give.
+    pub fn with_targets(self, reference: &'a Graph) -> Self {
+        Self { reference: Some((reference, Vec::new())), ..self }
     }
 
     pub fn batches_at(&self, stop: NodeId) -> usize {
-        let runs = if self.reference_runs.is_some() { 2 } else { 1 };
+        let runs = if self.reference.is_some() { 2 } else { 1 };
         self.peaks
             .get(&stop)
             .map_or(1, |peak| CACHE_BYTES / (peak * runs))
@@ -73,23 +73,25 @@ impl<'a> Driver<'a> {
         port: InPort,
         mut visit: impl FnMut(&Tensor, Option<Tensor>) -> Result<()>,
     ) -> Result<()> {
-        let Context { body, device, reference, .. } = *self.context;
-        let no_hooks = Hooks::default();
-        let changed = Executor::new(graph, body, device, hooks);
-        let reference = Executor::new(reference, body, device, &no_hooks);
-        for (index, batch) in self.batches.iter().take(self.batches_at(port.node)).enumerate() {
+        let (Context { body, device, .. }, no_hooks) = (self.context, Hooks::default());
+        let changed = Executor::new(graph, *body, *device, hooks);
+        let count = self.batches_at(port.node);
+        let mut reference = self
+            .reference
+            .as_mut()
+            .map(|(graph, runs)| (Executor::new(graph, *body, *device, &no_hooks), runs));
+        for (index, batch) in self.batches.iter().take(count).enumerate() {
             if index == self.runs.len() {
                 self.runs.push(changed.start(self.feed.call(*batch)?)?);
-                if let Some(runs) = &mut self.reference_runs {
-                    runs.push(reference.start(self.feed.call(*batch)?)?);
+                if let Some((executor, runs)) = &mut reference {
+                    runs.push(executor.start(self.feed.call(*batch)?)?);
                 }
             }
             changed.run_until(&mut self.runs[index], port.node)?;
             let input = changed.read(&mut self.runs[index], port)?.tensor()?;
-            let target = self
-                .reference_runs
-                .as_mut()
-                .map(|runs| reference.run_through(&mut runs[index], port.node)?.tensor());
+            let target = reference.as_mut().map(|(executor, runs)| {
+                executor.run_through(&mut runs[index], port.node)?.tensor()
+            });
             visit(&input, target.transpose()?)?;
         }
         Ok(())

@@ -1,10 +1,13 @@
 //! Fitting a model layer by layer, front to back, on the inputs that each will really get.
 
 mod driver;
+mod least_squares;
 mod patches;
+mod refit;
 mod statistics;
 
 pub(crate) use driver::Driver;
+pub(crate) use refit::{Refit, RefitLayer};
 pub(crate) use statistics::LayerStatistics;
 
 use crate::error::{Error, Result};

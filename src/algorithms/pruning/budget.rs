@@ -94,6 +94,16 @@ impl<'a> Budget<'a> {
         Ok(self.removed)
     }
 
+    /// A target of the same kind at `level`, or as near to it as can be reached.
+    pub fn nearest(&self, kind: Target, level: f64) -> Target {
+        let most = (self.full_flops - self.at_level(1.0).flops - 1).max(0) as f64
+            / self.full_flops.max(1) as f64;
+        match kind {
+            Target::Channels(_) => Target::Channels(level),
+            Target::Flops(_) => Target::Flops(level.min(most)),
+        }
+    }
+
     pub fn require_reachable(&self, target: Target) -> Result<()> {
         let (Target::Flops(share), most) = (target, self.at_level(1.0)) else { return Ok(()) };
         if most.meets(target) {

@@ -1,11 +1,11 @@
 //! Takes channels out of the graph.
 
 use super::analysis::{Analysis, Change, Edit, Removal, TrackedLayer};
-use crate::encoding::Encoding;
+use crate::encoding::{Encoding, IntegerWeight, select};
 use crate::error::{Error, Result};
-use crate::graph::{Graph, Node, Operand, OutPort, Patch, WeightId};
+use crate::graph::{Graph, InPort, Node, NodeId, Operand, OutPort, Patch, WeightId};
 use crate::libtorch::{Literal, Type};
-use crate::ops::Op;
+use crate::ops::{Kind, Op};
 use std::collections::HashMap;
 use tch::Tensor;
 
@@ -17,26 +17,64 @@ pub(super) fn cut(graph: &mut Graph, analysis: &Analysis, removal: &Removal) -> 
         analysis.layers.iter().filter(|t| removal.touches(&t.inputs) || removal.touches(&t.outputs))
     {
         let weight = graph.weight(tracked.layer.weight);
-        let smaller = cut_weight(tracked, &weight.encoding.decode()?, removal)?;
-        patch.set_weight(tracked.layer.weight, weight.with_encoding(Encoding::Dense(smaller)));
+        patch.set_weight(
+            tracked.layer.weight,
+            weight.with_encoding(cut_encoding(tracked, &weight.encoding, removal)?),
+        );
     }
-    let mut cutter = Cutter { graph, removal, patch, selected: HashMap::new() };
-    for edit in analysis
-        .edits
+    // A bias may have been added since the dry run.
+    let has_bias =
+        |tracked: &&TrackedLayer| graph.operand(tracked.layer.bias_port()).weight().is_some();
+    let biases = analysis
+        .layers
         .iter()
-        .filter(|e| removal.touches(&e.channels) || removal.touches(&e.counted))
-    {
+        .filter(has_bias)
+        .map(|tracked| Edit::select(tracked.layer.bias_port(), &tracked.outputs));
+    let mut cutter = Cutter { graph, removal, patch, selected: HashMap::new() };
+    let late: Vec<Edit> = biases.chain(quantizer_edits(graph, analysis)).collect();
+    let edits = analysis.edits.iter().chain(&late);
+    for edit in edits.filter(|e| removal.touches(&e.channels) || removal.touches(&e.counted)) {
         cutter.apply(edit)?;
     }
     let patch = cutter.patch;
     graph.apply(patch)
 }
 
-pub(super) fn select(tensor: &Tensor, axis: usize, positions: &[i64]) -> Result<Tensor> {
-    Ok(tensor.f_index_select(
-        axis as i64,
-        &Tensor::f_from_slice(positions)?.f_to_device(tensor.device())?,
-    )?)
+/// An integer weight stays one unless its scales no longer lie along one axis.
+fn cut_encoding(
+    tracked: &TrackedLayer,
+    encoding: &Encoding,
+    removal: &Removal,
+) -> Result<Encoding> {
+    let Some(IntegerWeight { codes, scale, bits }) = encoding.as_integer() else {
+        return Ok(Encoding::Dense(cut_weight(tracked, &encoding.decode()?, removal)?));
+    };
+    let (codes, scales) = (
+        cut_weight(tracked, codes, removal)?,
+        cut_weight(tracked, &scale.f_expand_as(codes)?, removal)?,
+    );
+    let mut shared_axes = (0..).zip(scale.size()).filter(|(_, size)| *size == 1);
+    let scale = shared_axes
+        .try_fold(scales.shallow_clone(), |scale, (axis, _)| scale.f_narrow(axis, 0, 1))?
+        .f_contiguous()?;
+    Ok(match scale.f_expand_as(&scales)?.f_equal(&scales)? {
+        true => Encoding::Integer(IntegerWeight { codes, scale, bits: *bits }),
+        false => Encoding::Dense(codes.f_mul(&scales)?),
+    })
+}
+
+/// For the quantizers with a scale per channel that were stripped after the dry run.
+fn quantizer_edits(graph: &Graph, analysis: &Analysis) -> Vec<Edit> {
+    let edits = |node: NodeId| {
+        let own = graph.node(node);
+        let track = analysis
+            .tracks
+            .get(&own.inputs.first()?.value()?)
+            .filter(|_| own.kind() == Kind::FakeQuantize)?;
+        (own.literal("axis")?.as_int()? == track.axis as i64).then_some(())?;
+        Some([1, 2].map(|index| Edit::select(InPort { node, index }, &track.channels)))
+    };
+    graph.nodes().into_iter().filter_map(edits).flatten().collect()
 }
 
 fn cut_weight(tracked: &TrackedLayer, weight: &Tensor, removal: &Removal) -> Result<Tensor> {

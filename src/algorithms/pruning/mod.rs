@@ -5,26 +5,29 @@ mod analysis;
 mod budget;
 mod constants;
 mod cut;
+mod gradual;
 mod importance;
 mod options;
 mod output_error;
-mod refit;
 mod report;
 #[cfg(test)]
 mod tests;
 
 pub(crate) use options::Options;
 
+use super::fitting::{Refit, RefitLayer};
+use super::training::{Pace, Variables};
 use super::{Algorithm, Context, scopes};
 use crate::error::Result;
 use crate::graph::Graph;
 use crate::import::{EXAMPLE_BATCH_SIZE, record_examples};
+use crate::runtime::Hooks;
 use crate::summary::Plan;
 use analysis::{Analysis, Removal};
 use budget::Budget;
+use gradual::Gradual;
 use importance::Ranking;
-use options::Importance;
-use refit::Refit;
+use options::{Importance, Target};
 
 pub(crate) const NAME: &str = "filter_pruning";
 
@@ -32,11 +35,13 @@ pub(crate) struct Pruning {
     options: Options,
     /// The dry run, and how many channels each of its clusters loses, once that is known.
     outcome: Option<(Analysis, Option<Vec<usize>>)>,
+    /// In training, unless the schedule starts at its target and the cut is made at once.
+    gradual: Option<Gradual>,
 }
 
 impl Pruning {
     pub fn new(options: Options) -> Self {
-        Self { options, outcome: None }
+        Self { options, outcome: None, gradual: None }
     }
 
     fn analyse(&self, graph: &Graph, context: &Context) -> Result<Analysis> {
@@ -52,10 +57,10 @@ impl Pruning {
         graph: &Graph,
         analysis: &Analysis,
         context: &Context,
+        target: Target,
     ) -> Result<(Vec<Ranking>, Vec<usize>)> {
-        let (params, target) = (&self.options.params, self.options.target());
+        let params = &self.options.params;
         let budget = Budget::new(graph, context.body, analysis);
-        budget.require_reachable(target)?;
         let by_error = params.filter_importance == Importance::OutputError;
         let (rankings, is_global) = match context.calibration {
             Some(feed) if by_error => (
@@ -98,8 +103,19 @@ impl Pruning {
         record_examples(graph, context.body, example, EXAMPLE_BATCH_SIZE)?;
         let params = &self.options.params;
         match context.calibration.filter(|_| params.refit) {
-            Some(feed) => Refit { removal, context, feed, samples: params.num_init_samples }
-                .run(graph, analysis)?,
+            Some(feed) => {
+                let consumers = analysis
+                    .layers
+                    .iter()
+                    .filter(|t| t.is_consumer() && removal.touches(&t.inputs));
+                let layers = consumers.map(|t| RefitLayer {
+                    layer: t.layer.clone(),
+                    inputs: removal.kept(&t.inputs),
+                    filters: removal.kept(&t.outputs),
+                });
+                Refit { reference: &whole, context, feed, samples: params.num_init_samples }
+                    .run(graph, &layers.collect::<Vec<_>>())?;
+            }
             None => constants::fold(graph, &whole, analysis, removal, context, example)?,
         }
         let adaptation = self.options.initializer.batchnorm_adaptation;
@@ -128,7 +144,15 @@ fn removal_of(analysis: &Analysis, rankings: &[Ranking], removed: &[usize]) -> R
 impl Algorithm for Pruning {
     fn restructure(&mut self, graph: &mut Graph, context: &Context) -> Result<()> {
         let analysis = self.analyse(graph, context)?;
-        let (rankings, removed) = self.choose(graph, &analysis, context)?;
+        let target = self.options.target();
+        Budget::new(graph, context.body, &analysis).require_reachable(target)?;
+        if context.training.is_some_and(|course| {
+            course.adapts_levels || !self.options.schedule(course).is_constant()
+        }) {
+            self.outcome = Some((analysis, None));
+            return Ok(());
+        }
+        let (rankings, removed) = self.choose(graph, &analysis, context, target)?;
         let removal = removal_of(&analysis, &rankings, &removed);
         if removal.0.is_empty() {
             tracing::warn!(
@@ -152,6 +176,65 @@ impl Algorithm for Pruning {
             self.outcome = Some((analysis, removed.filter(|_| !self.options.params.all_weights)));
         }
         Ok(())
+    }
+
+    fn start_training(
+        &mut self,
+        graph: &Graph,
+        context: &Context,
+        variables: &mut Variables,
+    ) -> Result<()> {
+        if let (Some((analysis, None)), Some(course)) = (&self.outcome, context.training) {
+            let pace = Pace::new(NAME, self.options.schedule(course), course, variables)?;
+            self.gradual = Some(Gradual::new(pace, graph, analysis, context.device, variables)?);
+        }
+        Ok(())
+    }
+
+    fn advance(&mut self, graph: &Graph, context: &Context, step: u64) -> Result<()> {
+        let due = self.pace().map(|pace| pace.advance(step, || Ok(None))).transpose()?.flatten();
+        let (Some(level), Some((analysis, _)), Some(gradual)) = (due, &self.outcome, &self.gradual)
+        else {
+            return Ok(());
+        };
+        let target =
+            Budget::new(graph, context.body, analysis).nearest(self.options.target(), level);
+        // Seen through the masks, a channel that is gone has no effect, and so stays gone.
+        let (rankings, removed) =
+            self.choose(&gradual.masked(graph, analysis)?, analysis, context, target)?;
+        let removal = removal_of(analysis, &rankings, &removed);
+        self.gradual.as_mut().map_or(Ok(()), |gradual| gradual.set(analysis, &removal))
+    }
+
+    fn pace(&mut self) -> Option<&mut Pace> {
+        self.gradual.as_mut().map(|gradual| &mut gradual.pace)
+    }
+
+    fn finish_training(&mut self) -> Result<()> {
+        if let (Some((analysis, removed)), Some(gradual)) = (&mut self.outcome, &self.gradual) {
+            let removal = gradual.removal(analysis)?;
+            *removed = Some(
+                analysis
+                    .clusters
+                    .iter()
+                    .map(|c| c.channels.len() - removal.kept(&c.channels).len())
+                    .collect(),
+            );
+        }
+        Ok(())
+    }
+
+    fn attach<'a>(&'a self, hooks: &mut Hooks<'a>) {
+        if let (Some((analysis, _)), Some(gradual)) = (&self.outcome, &self.gradual) {
+            gradual.attach(analysis, hooks);
+        }
+    }
+
+    fn shrink(&self, graph: &mut Graph) -> Result<()> {
+        let (Some((analysis, _)), Some(gradual)) = (&self.outcome, &self.gradual) else {
+            return Ok(());
+        };
+        cut::cut(graph, analysis, &gradual.removal(analysis)?)
     }
 
     fn describe(&self, graph: &Graph, plan: &mut Plan) {

@@ -1,13 +1,16 @@
 //! The `filter_pruning` section of a config.
 
 use crate::algorithms::scopes::Scopes;
+use crate::algorithms::training::{Course, Curve, Levels, Schedule, ScheduleKeys};
 use serde::{Deserialize, Serialize};
 
 const DEFAULT_TARGET: f64 = 0.5;
+const DEFAULT_PRUNING_STEPS: u64 = 100;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub(crate) struct Options {
+    pub(super) pruning_init: f64,
     pub(super) params: Params,
     pub(super) initializer: Initializer,
     pub(super) ignored_scopes: Scopes,
@@ -27,6 +30,13 @@ pub(super) struct Params {
     pub prune_downsample_convs: bool,
     pub refit: bool,
     pub num_init_samples: usize,
+    /// These three count epochs.
+    num_init_steps: Option<u64>,
+    pruning_steps: Option<u64>,
+    pruning_freeze_epoch: Option<u64>,
+    multistep_pruning_levels: Option<Vec<f64>>,
+    #[serde(flatten, skip_deserializing)]
+    timing: ScheduleKeys,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -71,6 +81,11 @@ impl Default for Params {
             prune_downsample_convs: false,
             refit: true,
             num_init_samples: 512,
+            num_init_steps: None,
+            pruning_steps: None,
+            pruning_freeze_epoch: None,
+            multistep_pruning_levels: None,
+            timing: ScheduleKeys::default(),
         }
     }
 }
@@ -83,8 +98,37 @@ impl Default for Adaptation {
 
 impl Options {
     /// Checks what needs no model, and fills in the defaults that depend on other keys.
-    pub(crate) fn complete(&mut self) -> Result<(), String> {
+    pub(crate) fn complete(&mut self, timing: ScheduleKeys) -> Result<(), String> {
         let params = &mut self.params;
+        let counts_epochs = params
+            .num_init_steps
+            .or(params.pruning_steps)
+            .or(params.pruning_freeze_epoch)
+            .is_some();
+        params.timing = timing;
+        params.timing.complete(
+            Curve::Exponential,
+            params.multistep_pruning_levels.as_deref(),
+            counts_epochs,
+        )?;
+        let levels = params
+            .multistep_pruning_levels
+            .clone()
+            .filter(|_| params.timing.schedule == Some(Curve::Multistep));
+        if let Some(last) = levels.iter().flatten().last() {
+            *params
+                .pruning_flops_target
+                .as_mut()
+                .unwrap_or_else(|| params.pruning_target.insert(*last)) = *last;
+        }
+        if levels
+            .into_iter()
+            .flatten()
+            .chain([self.pruning_init])
+            .any(|level| !(0.0..1.0).contains(&level))
+        {
+            return Err("a pruning level is the share to remove, from 0 to below 1".to_owned());
+        }
         let (key, share) = match (params.pruning_target, params.pruning_flops_target) {
             (Some(_), Some(_)) => {
                 return Err("give `pruning_target` or `pruning_flops_target`, not both".to_owned());
@@ -99,6 +143,23 @@ impl Options {
             return Err("`num_init_samples` must be at least 1".to_owned());
         }
         Ok(())
+    }
+
+    pub(super) fn schedule(&self, course: Course) -> Schedule {
+        let Params { num_init_steps, pruning_steps, pruning_freeze_epoch, .. } = self.params;
+        let (Target::Channels(target) | Target::Flops(target)) = self.target();
+        let levels = Levels {
+            initial: self.pruning_init,
+            target,
+            multistep: self.params.multistep_pruning_levels.clone().unwrap_or_default(),
+            first_epoch: num_init_steps.unwrap_or(0),
+            duration: (
+                pruning_steps.map(|steps| steps.saturating_sub(1)),
+                DEFAULT_PRUNING_STEPS - 1,
+            ),
+            freeze_epoch: pruning_freeze_epoch,
+        };
+        self.params.timing.resolve(levels, course)
     }
 
     pub(super) fn target(&self) -> Target {

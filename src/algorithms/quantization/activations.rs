@@ -20,14 +20,16 @@ pub(super) struct ActivationQuantizer {
     /// The quantizer of the concat that the value goes into, and whether nothing else reads it.
     pub joins: Option<(usize, bool)>,
     pub grid: Option<Grid>,
+    /// Whether it has taken that concat's scale.
+    pub has_joined: bool,
 }
 
 /// Levels as codes from 0 to `max_code`, which is how kernels and `fake_quantize` take them.
 #[derive(Clone, Debug)]
 pub(super) struct Grid {
     pub scales: Vec<f32>,
-    zero_points: Vec<i32>,
-    max_code: i64,
+    pub zero_points: Vec<i32>,
+    pub max_code: i64,
     pub span: [f64; 2],
 }
 
@@ -43,7 +45,7 @@ impl Grid {
         })
     }
 
-    fn tensors(&self, device: tch::Device) -> Result<[Tensor; 2]> {
+    pub fn tensors(&self, device: tch::Device) -> Result<[Tensor; 2]> {
         Ok([
             Tensor::f_from_slice(&self.scales)?.f_to_device(device)?,
             Tensor::f_from_slice(&self.zero_points)?.f_to_device(device)?,
@@ -108,7 +110,7 @@ impl ActivationQuantizer {
         graph.apply(patch)
     }
 
-    fn fitted(&self) -> Result<&Grid> {
+    pub fn fitted(&self) -> Result<&Grid> {
         self.grid.as_ref().ok_or_else(|| Error::internal("an activation quantizer was not fitted"))
     }
 }

@@ -64,6 +64,7 @@ pub(super) fn calibrate(
         if let Some((_, concat)) = &shared {
             quantizer.reason += &format!(", on the scale of {concat}");
         }
+        quantizer.has_joined = shared.is_some();
         quantizer.grid = Some(shared.map_or(own, |(grid, _)| grid));
     }
     Ok(())

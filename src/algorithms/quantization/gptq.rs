@@ -20,6 +20,7 @@ pub(super) fn round(
     levels: &Levels,
     covariance: Tensor,
     rows: f64,
+    keeps_zeros: bool,
 ) -> Result<Tensor> {
     let (groups, inputs, filters) = (covariance.size()[0], weight.size()[1], weight.size()[0]);
     // The most active inputs go last, and so are rounded first, when most is left to make up.
@@ -45,6 +46,7 @@ pub(super) fn round(
     };
     let exact = by_group(&weight.f_div(&levels.scale)?.f_index_select(1, &order)?)?;
     let (low, high) = (by_group(&levels.low)?, by_group(&levels.high)?);
+    let is_free = keeps_zeros.then(|| exact.f_ne(0)).transpose()?;
     let errors = exact.f_zeros_like()?;
     let mut end = inputs;
     while end > 0 {
@@ -61,6 +63,9 @@ pub(super) fn round(
                 .f_narrow(1, k - start, 1)?
                 .f_round()?
                 .f_clamp_tensor_(Some(&low), Some(&high))?;
+            let code = is_free
+                .as_ref()
+                .map_or(Ok(code.shallow_clone()), |all| code.f_mul(&all.f_narrow(1, k, 1)?))?;
             let error = exact.f_narrow(1, k, 1)?.f_sub(&code)?;
             let shares = block.f_narrow(1, 0, k - start)?.f_narrow(2, k, 1)?;
             drop(wanted.f_narrow(1, 0, k - start)?.f_addcmul_(&shares, &error)?);
@@ -107,7 +112,7 @@ mod tests {
             let format = Format { bits: 4, mode: Mode::Symmetric, signed: None, per_channel: true, code_limit: Some(127) };
             let levels = format.levels(&weight.amin(1, true), &weight.amax(1, true)).unwrap();
 
-            let codes = round(&weight, &levels, covariance.unsqueeze(0), 400.0).unwrap();
+            let codes = round(&weight, &levels, covariance.unsqueeze(0), 400.0, false).unwrap();
 
             // A tie that falls the other way changes the rest of one filter.
             let expected = naive(&weight, &levels, &covariance, 400.0);

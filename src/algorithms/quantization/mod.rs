@@ -5,6 +5,7 @@ mod calibration;
 mod gptq;
 mod hardware;
 mod layers;
+mod learned;
 mod levels;
 mod observer;
 mod options;
@@ -12,11 +13,13 @@ mod placement;
 mod ranges;
 mod rounding;
 mod settings;
+mod training;
 mod weights;
 
 pub(crate) use hardware::TargetDevice;
 pub(crate) use options::Options;
 
+use super::training::Variables;
 use super::{Algorithm, Context, scopes};
 use crate::encoding::Encoding;
 use crate::error::Result;
@@ -26,6 +29,7 @@ use crate::summary::{Decision, Plan, QuantizerReport};
 use activations::ActivationQuantizer;
 use layers::{Choice, LayerPlanner, Treatment};
 use levels::Format;
+use training::Training;
 use weights::WeightQuantizer;
 
 pub(crate) const NAME: &str = "quantization";
@@ -36,11 +40,19 @@ pub(crate) struct Quantization {
     choices: Vec<Choice>,
     weights: Vec<WeightQuantizer>,
     activations: Vec<ActivationQuantizer>,
+    training: Option<Training>,
 }
 
 impl Quantization {
     pub fn new(options: Options, target: Option<TargetDevice>) -> Self {
-        Self { options, target, choices: Vec::new(), weights: Vec::new(), activations: Vec::new() }
+        Self {
+            options,
+            target,
+            choices: Vec::new(),
+            weights: Vec::new(),
+            activations: Vec::new(),
+            training: None,
+        }
     }
 }
 
@@ -84,11 +96,40 @@ impl Algorithm for Quantization {
         rounding::round_weights(&mut self.weights, graph, &hooks, &self.options, context)
     }
 
+    fn start_training(
+        &mut self,
+        graph: &Graph,
+        context: &Context,
+        variables: &mut Variables,
+    ) -> Result<()> {
+        self.training = context
+            .training
+            .map(|course| Training::new(self, graph, course, context.device, variables))
+            .transpose()?;
+        Ok(())
+    }
+
+    fn advance(&mut self, _graph: &Graph, _context: &Context, step: u64) -> Result<()> {
+        self.training.iter_mut().for_each(|training| training.step = step);
+        Ok(())
+    }
+
+    fn is_at_target(&mut self) -> Result<bool> {
+        Ok(self.training.as_ref().is_none_or(Training::has_started))
+    }
+
+    fn finish_training(&mut self) -> Result<()> {
+        self.training.take().map_or(Ok(()), |training| training.finish(self))
+    }
+
     fn attach<'a>(&'a self, hooks: &mut Hooks<'a>) {
+        if let Some(training) = &self.training {
+            return training.attach(self, hooks);
+        }
         attach_activations(&self.activations, hooks);
         for quantizer in &self.weights {
             hooks.add(InsertionPoint::Weight(quantizer.layer.weight), |weight| {
-                quantizer.simulate(weight)
+                quantizer.simulate(weight, quantizer.fitted()?)
             });
         }
     }

@@ -20,6 +20,16 @@ pub(crate) struct Options {
     pub(super) initializer: Initializer,
     pub(super) weight_rounding: Rounding,
     pub(super) bias_correction: bool,
+    pub(super) params: Stages,
+    pub(super) compression_lr_multiplier: f64,
+}
+
+/// In training, the epochs before these run in float.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(super) struct Stages {
+    pub weights_quant_start_epoch: u64,
+    pub activations_quant_start_epoch: u64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -139,6 +149,8 @@ impl Default for Options {
             initializer: Initializer { range: OneOrMany(vec![RangeOptions::default()]) },
             weight_rounding: Rounding::Gptq,
             bias_correction: true,
+            params: Stages::default(),
+            compression_lr_multiplier: 1.0,
         }
     }
 }

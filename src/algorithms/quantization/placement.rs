@@ -273,6 +273,7 @@ impl<'a> Placer<'a> {
             is_concat,
             joins,
             grid: None,
+            has_joined: false,
         });
     }
 }

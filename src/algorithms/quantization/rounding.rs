@@ -12,6 +12,8 @@ use crate::runtime::Hooks;
 
 const MIN_ROWS: i64 = 8192;
 const ROWS_PER_INPUT: i64 = 4;
+/// In steps between levels.
+const MAX_LEEWAY: f64 = 0.4;
 
 /// `hooks` are the fitted activation quantizers.
 pub(super) fn round_weights(
@@ -50,7 +52,8 @@ pub(super) fn round_weights(
         };
         let statistics =
             driver.as_mut().filter(|_| driven.contains(&layer.node)).map(gather).transpose()?;
-        round_layer(quantizer, graph, statistics, options).map_err(|error| error.at(&name))
+        round_layer(quantizer, graph, statistics, options, context.training.is_some())
+            .map_err(|error| error.at(&name))
     })
 }
 
@@ -66,6 +69,7 @@ fn round_layer(
     graph: &mut Graph,
     statistics: Option<LayerStatistics>,
     options: &Options,
+    will_train: bool,
 ) -> Result<()> {
     let (layer, stored) = (&quantizer.layer, graph.weight(quantizer.layer.weight));
     let rows = quantizer.rows(&stored.encoding.decode()?)?;
@@ -78,7 +82,8 @@ fn round_layer(
                 covariance = covariance.f_baddbmm_(&mean.f_transpose(1, 2)?, &mean)?;
             }
             let levels = quantizer.choose_levels(&rows, Some(covariance.f_diagonal(0, 1, 2)?))?;
-            let codes = gptq::round(&rows, &levels, covariance, statistics.rows())?;
+            let codes =
+                gptq::round(&rows, &levels, covariance, statistics.rows(), stored.keeps_zeros)?;
             (levels, codes)
         }
         None => {
@@ -96,7 +101,11 @@ fn round_layer(
         .map(|s| s.mean_response(&lost))
         .transpose()?;
     let mut patch = Patch::before(graph, layer.node);
-    patch.set_weight(layer.weight, stored.with_encoding(Encoding::Dense(rounded)));
+    // Training starts from the nearest weights to the float ones that round to these codes.
+    let leeway = levels.scale.f_mul_scalar(if will_train { MAX_LEEWAY } else { 0.0 })?;
+    let offsets = quantizer.rows(&lost)?.f_clamp_tensor(Some(&leeway.f_neg()?), Some(&leeway))?;
+    let kept = rounded.f_add(&quantizer.weight_from_rows(&offsets)?)?;
+    patch.set_weight(layer.weight, stored.with_encoding(Encoding::Dense(kept)));
     graph.apply(patch)?;
     quantizer.levels = Some(levels);
     shift_biases(graph, shift.map(|shift| (quantizer.layer.node, shift)))

@@ -42,6 +42,9 @@ impl Options {
                 TargetDevice::check_any_operator(device, role, format)?;
             }
         }
+        if self.compression_lr_multiplier < 0.0 {
+            return Err("`compression_lr_multiplier` cannot be negative".to_owned());
+        }
         self.all_ranges().try_for_each(check_range)
     }
 

@@ -53,15 +53,15 @@ impl WeightQuantizer {
         self.format.levels(&min, &max)
     }
 
-    pub fn simulate(&self, weight: &Tensor) -> Result<Tensor> {
-        let rounded =
-            tch::no_grad(|| self.weight_from_rows(&self.fitted()?.round(&self.rows(weight)?)?))?;
-        // The gradient passes straight through the rounding.
-        Ok(if weight.requires_grad() {
-            weight.f_sub(&weight.f_detach()?)?.f_add(&rounded)?
-        } else {
-            rounded
-        })
+    /// The gradient passes straight through the rounding, to the weight and to the scale.
+    pub fn simulate(&self, weight: &Tensor, levels: &Levels) -> Result<Tensor> {
+        let steps = self
+            .rows(weight)?
+            .f_div(&levels.scale)?
+            .f_clamp_tensor(Some(&levels.low), Some(&levels.high))?;
+        // In place and out of autograd's sight, which makes its gradient that of the identity.
+        drop(steps.f_data()?.f_round_()?);
+        self.weight_from_rows(&steps.f_mul(&levels.scale)?)
     }
 
     pub fn encode(&self, weight: &Tensor) -> Result<IntegerWeight> {
@@ -75,7 +75,7 @@ impl WeightQuantizer {
         })
     }
 
-    fn fitted(&self) -> Result<&Levels> {
+    pub fn fitted(&self) -> Result<&Levels> {
         self.levels.as_ref().ok_or_else(|| Error::internal("a weight quantizer was not fitted"))
     }
 }

@@ -34,9 +34,7 @@ impl DryRun<'_> {
             self.channels.tie(&earlier.inputs, &tracked.inputs);
             self.channels.tie(&earlier.outputs, &tracked.outputs);
         }
-        if layer.bias.is_some() {
-            self.edit(layer.bias_port(), &tracked.outputs, Change::Select { axis: 0 });
-        }
+
         self.set_track(layer.output(), Track { axis, channels: tracked.outputs.clone() });
         self.layers.push(tracked);
         Ok(())

@@ -26,6 +26,7 @@ pub(super) struct Analysis {
     /// In program order.
     pub layers: Vec<TrackedLayer>,
     pub edits: Vec<Edit>,
+    pub tracks: HashMap<OutPort, Track>,
 }
 
 pub(super) struct TrackedLayer {
@@ -58,6 +59,18 @@ pub(super) enum Change {
 #[derive(Default)]
 pub(super) struct Removal(pub HashSet<Channel>);
 
+impl Edit {
+    /// For a stored vector with one value per channel.
+    pub fn select(port: InPort, channels: &[Channel]) -> Self {
+        Self {
+            port,
+            channels: channels.to_vec(),
+            counted: Vec::new(),
+            change: Change::Select { axis: 0 },
+        }
+    }
+}
+
 impl Removal {
     pub fn touches(&self, channels: &[Channel]) -> bool {
         channels.iter().any(|channel| self.0.contains(channel))
@@ -82,9 +95,9 @@ impl TrackedLayer {
 
 /// The channel at each position along one axis of a tensor.
 #[derive(Clone)]
-struct Track {
-    axis: usize,
-    channels: Vec<Channel>,
+pub(super) struct Track {
+    pub axis: usize,
+    pub channels: Vec<Channel>,
 }
 
 /// Why channels stop at a node, as a phrase that follows its name.
@@ -183,11 +196,12 @@ impl DryRun<'_> {
         let layers =
             self.layers.iter_mut().flat_map(|layer| [&mut layer.inputs, &mut layer.outputs]);
         let edits = self.edits.iter_mut().flat_map(|edit| [&mut edit.channels, &mut edit.counted]);
-        for channel in layers.chain(edits).chain(&mut self.pieces).flatten() {
+        let tracks = self.tracks.values_mut().map(|track| &mut track.channels);
+        for channel in layers.chain(edits).chain(tracks).chain(&mut self.pieces).flatten() {
             *channel = representatives[*channel];
         }
         let clusters =
             clusters::gather(self.graph, &self.layers, &self.pieces, &self.edits, &reasons);
-        Analysis { clusters, layers: self.layers, edits: self.edits }
+        Analysis { clusters, layers: self.layers, edits: self.edits, tracks: self.tracks }
     }
 }

@@ -1,0 +1,106 @@
+//! A loss that pulls the compressed model's outputs towards the float model's.
+
+use crate::error::{Error, Result};
+use crate::libtorch::Value;
+use serde::{Deserialize, Serialize};
+use tch::{Kind, Reduction, Tensor};
+
+pub(crate) const NAME: &str = "knowledge_distillation";
+
+/// The `knowledge_distillation` section of a config.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(crate) struct Distillation {
+    #[serde(rename = "type")]
+    measure: Measure,
+    scale: f64,
+    temperature: f64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum Measure {
+    Mse,
+    Softmax,
+}
+
+impl Default for Distillation {
+    fn default() -> Self {
+        Self { measure: Measure::Mse, scale: 1.0, temperature: 1.0 }
+    }
+}
+
+impl Distillation {
+    pub fn check(&self) -> Result<(), String> {
+        if self.measure == Measure::Mse && self.temperature != 1.0 {
+            return Err("`temperature` is for the type `softmax`".to_owned());
+        }
+        (self.scale > 0.0 && self.temperature > 0.0)
+            .then_some(())
+            .ok_or("`scale` and `temperature` must be above 0".to_owned())
+    }
+
+    /// Summed over the float outputs; for `softmax`, over those that have classes.
+    pub fn loss(&self, student: &Value, teacher: &Value) -> Result<Tensor> {
+        let mut terms = Vec::new();
+        for ((_, own), (_, wanted)) in student.tensors("")?.into_iter().zip(teacher.tensors("")?) {
+            if !own.f_is_floating_point()? || own.numel() == 0 || own.size() != wanted.size() {
+                continue;
+            }
+            // A masked score is -inf in both models, and has nothing to teach.
+            let finite = |tensor: &Tensor| {
+                tensor.f_masked_fill(&wanted.f_isinf()?, -1e4)?.f_to_kind(Kind::Float)
+            };
+            let (own, wanted) = (finite(&own)?, finite(&wanted)?);
+            // Images have their classes on axis 1.
+            let axis = if own.dim() > 3 { 1 } else { own.dim().saturating_sub(1) };
+            match self.measure {
+                Measure::Mse => terms.push(own.f_mse_loss(&wanted, Reduction::Mean)?),
+                Measure::Softmax if own.dim() > 1 && own.size()[axis] > 1 => {
+                    terms.push(self.divergence(&own, &wanted, axis as i64)?)
+                }
+                Measure::Softmax => {}
+            }
+        }
+        if terms.is_empty() {
+            let needs = if self.measure == Measure::Mse {
+                "a float output"
+            } else {
+                "an output of at least two class scores"
+            };
+            return Err(Error::Model(format!(
+                "distillation needs {needs}, and the model has none"
+            )));
+        }
+        Ok(Tensor::f_stack(&terms, 0)?.f_sum(Kind::Float)?.f_mul_scalar(self.scale)?)
+    }
+
+    /// The square of the temperature keeps the gradient's size.
+    fn divergence(&self, own: &Tensor, wanted: &Tensor, axis: i64) -> Result<Tensor> {
+        let logs = |scores: &Tensor| {
+            scores.f_div_scalar(self.temperature)?.f_log_softmax(axis, Kind::Float)
+        };
+        let (own, wanted) = (logs(own)?, logs(wanted)?);
+        let each =
+            wanted.f_exp()?.f_mul(&wanted.f_sub(&own)?)?.f_sum_dim_intlist(axis, false, None)?;
+        Ok(each.f_mean(None)?.f_mul_scalar(self.temperature.powi(2))?)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use rstest::rstest;
+
+    #[rstest]
+    #[case(r#"{"type": "mse", "scale": 3}"#, 3.0 * (2.0 * 3f64.ln()).powi(2) / 2.0)]
+    #[case(r#"{"type": "softmax"}"#, 0.9 * 1.8f64.ln() + 0.1 * 0.2f64.ln())]
+    #[case(r#"{"type": "softmax", "temperature": 2}"#, 4.0 * (0.75 * 1.5f64.ln() + 0.25 * 0.5f64.ln()))]
+    fn known_losses(#[case] keys: &str, #[case] expected: f64) {
+        let [student, teacher] = [0.0, 9f32.ln()]
+            .map(|first| Value::from(&Tensor::from_slice(&[first, 0.0]).view([1, 2])));
+        let loss =
+            serde_json::from_str::<Distillation>(keys).unwrap().loss(&student, &teacher).unwrap();
+        assert!((loss.double_value(&[]) - expected).abs() < 1e-5);
+    }
+}

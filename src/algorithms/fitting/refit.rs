@@ -1,0 +1,167 @@
+//! Least squares on what is left of a layer, against what it gives in a reference graph.
+
+use super::{Driver, LayerStatistics, least_squares, shift_biases};
+use crate::algorithms::Context;
+use crate::data::Feed;
+use crate::encoding::{Encoding, along, select};
+use crate::error::{Error, Result};
+use crate::graph::{Graph, Layer, NodeId, Patch, WeightId};
+use crate::ops::Kind;
+use crate::runtime::{Executor, Hooks, InsertionPoint};
+use indexmap::IndexMap;
+use std::cell::RefCell;
+use tch::Tensor;
+
+const MIN_ROWS: i64 = 16_384;
+const ROWS_PER_INPUT: i64 = 12;
+
+/// A layer of the reference, and which of its channels are left.
+pub(crate) struct RefitLayer {
+    pub layer: Layer,
+    pub inputs: Vec<i64>,
+    pub filters: Vec<i64>,
+}
+
+impl RefitLayer {
+    pub fn whole(layer: Layer) -> Self {
+        Self {
+            inputs: (0..layer.input_channels()).collect(),
+            filters: (0..layer.filters()).collect(),
+            layer,
+        }
+    }
+
+    fn in_graph(&self, graph: &Graph) -> Result<Layer> {
+        graph.layer(self.layer.node).ok_or_else(|| Error::internal("a layer to refit is gone"))
+    }
+}
+
+pub(crate) struct Refit<'a> {
+    pub reference: &'a Graph,
+    pub context: &'a Context<'a>,
+    pub feed: &'a Feed,
+    pub samples: usize,
+}
+
+impl Refit<'_> {
+    /// `layers` are in program order. A weight is refitted only if the data reaches all its uses.
+    pub fn run(&self, graph: &mut Graph, layers: &[RefitLayer]) -> Result<()> {
+        let mut by_weight: IndexMap<WeightId, Vec<&RefitLayer>> = IndexMap::new();
+        for own in layers.iter().filter(|own| {
+            own.layer.kind != Kind::Embedding && graph.block_of(own.layer.node) == self.context.body
+        }) {
+            by_weight.entry(own.layer.weight).or_default().push(own);
+        }
+        by_weight.retain(|weight, uses| {
+            let is_alike = |own: &&RefitLayer| {
+                (own.layer.kind, own.layer.groups()) == (uses[0].layer.kind, uses[0].layer.groups())
+            };
+            uses.len() == graph.weight_readers(*weight).len() && uses.iter().all(is_alike)
+        });
+        let (single, shared): (Vec<_>, Vec<_>) =
+            by_weight.into_values().partition(|uses| uses.len() == 1);
+        self.refit_shared(graph, &shared)?;
+        self.refit_in_order(graph, &single.concat())
+    }
+
+    /// Each layer gets the inputs that it will really get, so it also makes up for earlier losses.
+    fn refit_in_order(&self, graph: &mut Graph, layers: &[&RefitLayer]) -> Result<()> {
+        let (context, hooks) = (self.context, Hooks::default());
+        let stops: Vec<NodeId> = layers.iter().map(|own| own.layer.node).collect();
+        let mut driver = Driver::new(context, self.reference, self.feed, self.samples, &stops)?
+            .with_targets(self.reference);
+        context.progress.each("refitting", layers, |own| {
+            let layer = own.in_graph(graph)?;
+            let mut statistics = self.statistics(&layer, driver.batches_at(layer.node));
+            let visited = driver.visit(graph, &hooks, layer.input(), |input, output| {
+                statistics.add(
+                    input,
+                    output.map(|output| self.target(own, &output)).transpose()?.as_ref(),
+                )
+            });
+            visited
+                .and_then(|()| solve(graph, &[own], &statistics))
+                .map_err(|error| error.at(graph.node(layer.node).label()))
+        })
+    }
+
+    /// A later use of a shared weight depends on the earlier ones, so all are fitted together on
+    /// the reference's own inputs.
+    fn refit_shared(&self, graph: &mut Graph, weights: &[Vec<&RefitLayer>]) -> Result<()> {
+        if weights.is_empty() {
+            return Ok(());
+        }
+        let (context, batches) = (self.context, self.feed.batches(self.samples));
+        let mut statistics = Vec::new();
+        for uses in weights {
+            statistics.push(RefCell::new(
+                self.statistics(&uses[0].in_graph(graph)?, batches.len() * uses.len()),
+            ));
+        }
+        let (last_input, mut hooks) = (RefCell::new(Tensor::new()), Hooks::default());
+        for (uses, statistics) in weights.iter().zip(&statistics) {
+            for &own in uses {
+                let (layer, last_input) = (own.in_graph(graph)?, &last_input);
+                hooks.watch(InsertionPoint::Input(layer.input()), move |input| {
+                    *last_input.borrow_mut() =
+                        select(input, own.layer.channel_axis(input.dim()), &own.inputs)?;
+                    Ok(())
+                });
+                hooks.watch(InsertionPoint::Output(layer.output()), move |output| {
+                    let mut statistics = statistics.borrow_mut();
+                    statistics.switch_to(&layer);
+                    statistics.add(&last_input.borrow(), Some(&self.target(own, output)?))
+                });
+            }
+        }
+        let executor = Executor::new(self.reference, context.body, context.device, &hooks);
+        context.progress.each("refitting shared", batches, |batch| {
+            executor.run(self.feed.call(batch)?).map(drop)
+        })?;
+        weights
+            .iter()
+            .zip(&statistics)
+            .try_for_each(|(uses, statistics)| solve(graph, uses, &statistics.borrow()))
+    }
+
+    fn statistics(&self, layer: &Layer, batches: usize) -> LayerStatistics {
+        let rows = MIN_ROWS.max(ROWS_PER_INPUT * layer.inputs_per_filter());
+        LayerStatistics::new(layer, rows, batches, self.context.seed)
+    }
+
+    /// The remaining filters' part of the reference layer's output, less their bias.
+    fn target(
+        &self,
+        RefitLayer { layer, filters, .. }: &RefitLayer,
+        output: &Tensor,
+    ) -> Result<Tensor> {
+        let axis = layer.channel_axis(output.dim());
+        let bias = select(&layer.bias_values(self.reference, output.device())?, 0, filters)?;
+        Ok(select(output, axis, filters)?.f_sub_(&along(&bias, axis, output.dim())?)?)
+    }
+}
+
+fn solve(graph: &mut Graph, uses: &[&RefitLayer], statistics: &LayerStatistics) -> Result<()> {
+    let layer = uses[0].in_graph(graph)?;
+    let stored = graph.weight(layer.weight);
+    let mut filters = layer.filters_first(&stored.encoding.decode()?)?;
+    if statistics.rows() > 0.0 {
+        let columns = filters
+            .f_reshape([layer.groups(), -1, layer.inputs_per_filter()])?
+            .f_transpose(1, 2)?;
+        filters = least_squares::improve(&columns, statistics, stored.keeps_zeros)?
+            .f_transpose(1, 2)?
+            .f_reshape(filters.size())?;
+    }
+    let shift = statistics.target_mean()?.f_sub(&statistics.mean_response(&filters)?)?;
+    if shift.f_isfinite()?.f_all()?.f_int64_value(&[])? == 0 {
+        return Err(Error::Torch(
+            "the calibration data gives it infinite or NaN values".to_owned(),
+        ));
+    }
+    let mut patch = Patch::before(graph, layer.node);
+    let weight = layer.weight_from_filters(&filters, layer.groups())?;
+    patch.set_weight(layer.weight, stored.with_encoding(Encoding::Dense(weight)));
+    graph.apply(patch)?;
+    shift_biases(graph, uses.iter().map(|own| (own.layer.node, shift.shallow_clone())))
+}

@@ -1,0 +1,97 @@
+//! Quantization-aware training: every quantizer with a learned range, from its starting step on.
+
+use super::Quantization;
+use super::learned::{LearnedGrid, LearnedLevels, Registry};
+use super::options::{Mode, Stages};
+use crate::algorithms::training::{Course, Variables};
+use crate::error::Result;
+use crate::graph::Graph;
+use crate::runtime::{Hooks, InsertionPoint};
+use tch::Device;
+
+pub(super) struct Training {
+    pub step: u64,
+    weights_start: u64,
+    activations_start: u64,
+    /// One for each weight quantizer.
+    levels: Vec<LearnedLevels>,
+    grids: Vec<LearnedGrid>,
+    /// For each activation quantizer, its place in `grids`; a concat's inputs share the concat's.
+    grid_of: Vec<usize>,
+}
+
+impl Training {
+    pub fn new(
+        own: &Quantization,
+        graph: &Graph,
+        course: Course,
+        device: Device,
+        variables: &mut Variables,
+    ) -> Result<Self> {
+        let Stages {
+            weights_quant_start_epoch: weights,
+            activations_quant_start_epoch: activations,
+        } = own.options.params;
+        if course.epochs.is_some_and(|epochs| weights.max(activations) >= epochs) {
+            tracing::warn!(
+                "training ends before all quantizers start, and the export will still use them"
+            );
+        }
+        let mut registry =
+            Registry { variables, rate_factor: own.options.compression_lr_multiplier, device };
+        let (mut levels, mut grids, mut grid_of) = (Vec::new(), Vec::new(), Vec::new());
+        for quantizer in &own.weights {
+            let name = InsertionPoint::Weight(quantizer.layer.weight).name(graph);
+            levels.push(LearnedLevels::new(&name, quantizer.fitted()?, &mut registry)?);
+        }
+        for quantizer in &own.activations {
+            if let Some((concat, _)) = quantizer.joins.filter(|_| quantizer.has_joined) {
+                grid_of.push(grid_of[concat]);
+                continue;
+            }
+            let (name, is_asymmetric) =
+                (quantizer.points[0].name(graph), quantizer.format.mode == Mode::Asymmetric);
+            grid_of.push(grids.len());
+            grids.push(LearnedGrid::new(&name, quantizer.fitted()?, is_asymmetric, &mut registry)?);
+        }
+        let [weights_start, activations_start] =
+            [weights, activations].map(|epoch| epoch.saturating_mul(course.steps_per_epoch));
+        Ok(Self { step: 0, weights_start, activations_start, levels, grids, grid_of })
+    }
+
+    pub fn has_started(&self) -> bool {
+        self.step >= self.weights_start.max(self.activations_start)
+    }
+
+    pub fn attach<'a>(&'a self, own: &'a Quantization, hooks: &mut Hooks<'a>) {
+        for (quantizer, learned) in
+            own.weights.iter().zip(&self.levels).filter(|_| self.step >= self.weights_start)
+        {
+            hooks.add(InsertionPoint::Weight(quantizer.layer.weight), |weight| {
+                quantizer.simulate(weight, &learned.levels()?)
+            });
+        }
+        for (quantizer, grid) in own
+            .activations
+            .iter()
+            .zip(&self.grid_of)
+            .filter(|_| self.step >= self.activations_start)
+        {
+            let axis = quantizer.format.per_channel.then_some(quantizer.channel_axis as i64);
+            for point in &quantizer.points {
+                hooks.add(*point, move |tensor| self.grids[*grid].simulate(tensor, axis));
+            }
+        }
+    }
+
+    /// Gives each quantizer the range that it has learned.
+    pub fn finish(self, own: &mut Quantization) -> Result<()> {
+        for (quantizer, learned) in own.weights.iter_mut().zip(&self.levels) {
+            quantizer.levels = Some(learned.levels()?);
+        }
+        for (quantizer, grid) in own.activations.iter_mut().zip(&self.grid_of) {
+            quantizer.grid = Some(self.grids[*grid].grid()?);
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,276 @@
+//! Single weights, N:M patterns or blocks set to zero.
+
+mod masks;
+mod options;
+mod scores;
+
+pub(crate) use options::{Method, Options};
+
+use super::fitting::{Refit, RefitLayer};
+use super::training::{Learning, Pace, Variables};
+use super::{Algorithm, Context, scopes};
+use crate::encoding::Encoding;
+use crate::error::Result;
+use crate::graph::{Graph, Layer, NodeId, Patch, Weight};
+use crate::ops::Kind;
+use crate::runtime::{Hooks, InsertionPoint};
+use crate::summary::{Decision, Plan};
+use options::Reach;
+use tch::Tensor;
+
+const REFIT_SAMPLES: usize = 512;
+
+pub(crate) struct Sparsity {
+    method: Method,
+    options: Options,
+    /// Why each layer is left dense, if it is.
+    choices: Vec<(NodeId, Option<String>)>,
+    /// The first layer that uses each sparse weight.
+    layers: Vec<Layer>,
+    /// In training, one of each for each of those; scores only where they are learned.
+    masks: Vec<Tensor>,
+    scores: Vec<Tensor>,
+    pace: Option<Pace>,
+}
+
+impl Sparsity {
+    pub fn new(method: Method, options: Options) -> Self {
+        let (choices, layers, masks, scores, pace) = Default::default();
+        Self { method, options, choices, layers, masks, scores, pace }
+    }
+
+    fn eligible(&self, graph: &Graph, id: NodeId) -> Result<Layer, String> {
+        let layer =
+            graph.layer(id).ok_or("its weight, bias or settings are computed as it runs")?;
+        let encoding = &graph.weight(layer.weight).encoding;
+        if !encoding.is_f32() || encoding.as_integer().is_some() {
+            return Err("its weight is not float32".to_owned());
+        }
+        let Options { ignored_scopes, target_scopes, params, .. } = &self.options;
+        let users = graph.weight_readers(layer.weight).iter().map(|reader| graph.node(reader.node));
+        let mut layers = users.filter(|user| Kind::WEIGHTED.contains(&user.kind()));
+        if let Some(reason) =
+            layers.find_map(|user| scopes::exclusion(&user.name, ignored_scopes, target_scopes))
+        {
+            return Err(reason.to_owned());
+        }
+        match params.as_ref().and_then(|params| params.pattern) {
+            Some(pattern) if masks::run_axis_length(&layer) % pattern.run != 0 => {
+                Err(format!("its input channels are not a multiple of {}", pattern.run))
+            }
+            _ => Ok(layer),
+        }
+    }
+
+    fn weights(&self, graph: &Graph) -> Result<Vec<Tensor>> {
+        self.layers.iter().map(|layer| graph.weight(layer.weight).encoding.decode()).collect()
+    }
+
+    fn masks_at(&self, graph: &Graph, level: f64) -> Result<Vec<Tensor>> {
+        let weights = self.weights(graph)?;
+        let Some(params) = &self.options.params else {
+            return weights
+                .iter()
+                .map(|weight| Ok(weight.f_ne(0)?.f_to_kind(tch::Kind::Float)?))
+                .collect();
+        };
+        let score = |(at, layer)| match self.scores.get(at) {
+            Some(learned) => Ok((layer, Tensor::f_detach(learned)?)),
+            None => Ok((layer, masks::magnitudes(&weights[at], params.weight_importance)?)),
+        };
+        masks::choose(
+            &self.layers.iter().enumerate().map(score).collect::<Result<Vec<_>>>()?,
+            level,
+            params,
+        )
+    }
+
+    fn apply(&self, graph: &mut Graph, masks: &[Tensor]) -> Result<()> {
+        for (layer, mask) in self.layers.iter().zip(masks) {
+            let (stored, mut patch) =
+                (graph.weight(layer.weight), Patch::before(graph, layer.node));
+            let encoding = Encoding::Dense(stored.encoding.decode()?.f_mul(mask)?);
+            patch.set_weight(
+                layer.weight,
+                Weight { keeps_zeros: true, ..stored.with_encoding(encoding) },
+            );
+            graph.apply(patch)?;
+        }
+        Ok(())
+    }
+
+    fn update_masks(&mut self, graph: &Graph, level: f64) -> Result<()> {
+        let chosen = self.masks_at(graph, level)?;
+        self.masks.iter_mut().zip(chosen).try_for_each(|(mask, chosen)| Ok(mask.f_copy_(&chosen)?))
+    }
+
+    /// The schedule, while scores are still being learned.
+    fn learning(&self) -> Result<Option<&Pace>> {
+        let Some(pace) = self.pace.as_ref().filter(|_| !self.scores.is_empty()) else {
+            return Ok(None);
+        };
+        Ok((!pace.is_frozen()?).then_some(pace))
+    }
+}
+
+impl Algorithm for Sparsity {
+    fn place(&mut self, graph: &Graph, context: &Context) -> Result<()> {
+        scopes::require_matches(
+            context.reference,
+            self.options.ignored_scopes.0.iter().chain(&self.options.target_scopes.0),
+        )?;
+        for id in graph.nodes().into_iter().filter(|id| Kind::WEIGHTED.contains(&graph.kind(*id))) {
+            let layer = self.eligible(graph, id);
+            self.choices.push((id, layer.as_ref().err().cloned()));
+            self.layers.extend(
+                layer
+                    .ok()
+                    .filter(|layer| self.layers.iter().all(|known| known.weight != layer.weight)),
+            );
+        }
+        Ok(())
+    }
+
+    /// Goes to the target in one shot, or with training, to where the schedule starts.
+    fn fit(&mut self, graph: &mut Graph, context: &Context) -> Result<()> {
+        if self.layers.is_empty() {
+            tracing::warn!(
+                "no layer can be made sparse; `tchpress inspect` gives each layer's reason"
+            );
+        }
+        let Some(params) = &self.options.params else {
+            return self.apply(graph, &self.masks_at(graph, 0.0)?);
+        };
+        if self.method == Method::RegularizationBased && context.training.is_none() {
+            tracing::warn!(
+                "`rb_sparsity` learns its masks, so without --train they are chosen by magnitude"
+            );
+        }
+        let level = context
+            .training
+            .and_then(|course| self.options.schedule(course))
+            .map_or(params.target(), |s| s.level(0));
+        if level == 0.0 {
+            return Ok(());
+        }
+        let dense = graph.clone();
+        self.apply(graph, &self.masks_at(graph, level)?)?;
+        let Some(feed) = context.calibration else { return Ok(()) };
+        let users = self
+            .choices
+            .iter()
+            .filter(|(_, reason)| reason.is_none())
+            .filter_map(|(id, _)| graph.layer(*id));
+        let layers: Vec<RefitLayer> = users.map(RefitLayer::whole).collect();
+        Refit { reference: &dense, context, feed, samples: REFIT_SAMPLES }.run(graph, &layers)
+    }
+
+    fn start_training(
+        &mut self,
+        graph: &Graph,
+        context: &Context,
+        variables: &mut Variables,
+    ) -> Result<()> {
+        let (name, Some(course)) = (self.method.name(), context.training) else { return Ok(()) };
+        for (layer, mask) in self.layers.iter().zip(self.masks_at(graph, 0.0)?) {
+            let weight = graph.weight(layer.weight);
+            self.masks.push(variables.add(
+                &format!("{name}/mask/{}", weight.name),
+                &mask,
+                Learning::None,
+            )?);
+            if self.method == Method::RegularizationBased {
+                let learning =
+                    Learning::Compression(self.options.compression_lr_multiplier.unwrap_or(1.0));
+                let initial = scores::initial(&weight.encoding.decode()?)?;
+                self.scores.push(variables.add(
+                    &format!("{name}/score/{}", weight.name),
+                    &initial,
+                    learning,
+                )?);
+            }
+        }
+        let freezes_at_target = !self.scores.is_empty()
+            && self.options.params.as_ref().is_some_and(|params| !params.gives_freeze());
+        let schedule = self.options.schedule(course).map(|mut schedule| {
+            // Weights need time to settle on the one mask that will be exported.
+            if let Some(epochs) = course.epochs.filter(|_| freezes_at_target) {
+                schedule
+                    .freeze_by(epochs.saturating_sub(epochs.div_ceil(4)) * course.steps_per_epoch);
+            }
+            schedule
+        });
+        self.pace =
+            schedule.map(|schedule| Pace::new(name, schedule, course, variables)).transpose()?;
+        Ok(())
+    }
+
+    fn advance(&mut self, graph: &Graph, _context: &Context, step: u64) -> Result<()> {
+        let (Some(pace), scores) = (&mut self.pace, self.scores.iter().collect::<Vec<_>>()) else {
+            return Ok(());
+        };
+        let achieved = || {
+            (!scores.is_empty())
+                .then(|| Ok(1.0 - scores::density(&scores)?.f_double_value(&[])?))
+                .transpose()
+        };
+        pace.advance(step, achieved)?.map_or(Ok(()), |level| self.update_masks(graph, level))
+    }
+
+    fn pace(&mut self) -> Option<&mut Pace> {
+        self.pace.as_mut()
+    }
+
+    fn loss(&self) -> Result<Option<Tensor>> {
+        let Some(pace) = self.learning()? else { return Ok(None) };
+        let scores: Vec<&Tensor> = self.scores.iter().collect();
+        let is_local = self
+            .options
+            .params
+            .as_ref()
+            .is_some_and(|params| params.sparsity_level_setting_mode == Reach::Local);
+        let losses = scores
+            .chunks(if is_local { 1 } else { scores.len() })
+            .map(|rivals| scores::loss(rivals, pace.level()?));
+        Ok(Some(Tensor::f_stack(&losses.collect::<Result<Vec<_>>>()?, 0)?.f_mean(None)?))
+    }
+
+    /// The best scores stay, so the level is met exactly however far the scores have come.
+    fn settle(&mut self, graph: &Graph) -> Result<()> {
+        self.learning()?
+            .map(Pace::level)
+            .transpose()?
+            .map_or(Ok(()), |level| self.update_masks(graph, level))
+    }
+
+    fn attach<'a>(&'a self, hooks: &mut Hooks<'a>) {
+        let is_training = hooks.is_training;
+        for (at, (layer, mask)) in self.layers.iter().zip(&self.masks).enumerate() {
+            hooks.add(InsertionPoint::Weight(layer.weight), move |weight| {
+                match is_training && self.learning()?.is_some() {
+                    true => Ok(weight.f_mul(&scores::draw_mask(&self.scores[at])?)?),
+                    false => Ok(weight.f_mul(mask)?),
+                }
+            });
+        }
+    }
+
+    fn strip(&self, graph: &mut Graph) -> Result<()> {
+        self.apply(graph, &self.masks)
+    }
+
+    fn describe(&self, graph: &Graph, plan: &mut Plan) {
+        for (id, refusal) in &self.choices {
+            let (decision, reason) = match (refusal, self.method) {
+                (Some(reason), _) => ("left dense", reason.as_str()),
+                (None, Method::Constant) => ("zeros kept", "it is in scope"),
+                (None, _) => ("made sparse", "it is in scope"),
+            };
+            let (decision, reason) = (decision.to_owned(), reason.to_owned());
+            plan.decide(
+                &graph.node(*id).name,
+                Decision { algorithm: self.method.name(), decision, reason },
+            );
+        }
+    }
+}

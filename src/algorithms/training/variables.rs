@@ -1,0 +1,68 @@
+//! Every tensor that changes in training. They are changed in place, so a checkpoint of these and
+//! the step counter restores all algorithms.
+
+use crate::encoding::fresh_copy;
+use crate::error::Result;
+use indexmap::IndexMap;
+use tch::nn::VarStore;
+use tch::{Device, Tensor};
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Learning {
+    /// A mask, a statistic or a counter.
+    None,
+    Weight,
+    /// A range or a mask's score: it does not decay, and learns this many times faster.
+    Compression(f64),
+}
+
+pub(crate) struct Variables {
+    store: VarStore,
+    entries: IndexMap<String, (Tensor, Learning)>,
+}
+
+impl Variables {
+    pub const COMPRESSION_GROUP: usize = 1;
+
+    pub fn new(device: Device) -> Self {
+        Self { store: VarStore::new(device), entries: IndexMap::new() }
+    }
+
+    /// A new variable that starts as a copy of `initial`.
+    pub fn add(&mut self, name: &str, initial: &Tensor, learning: Learning) -> Result<Tensor> {
+        // tch keeps dots for its own paths.
+        let stem = name.replace('.', "/");
+        let mut names = (0..).map(|at| if at == 0 { stem.clone() } else { format!("{stem}#{at}") });
+        let name = names.find(|name| !self.entries.contains_key(name)).unwrap_or_default();
+        let group =
+            if let Learning::Compression(_) = learning { Self::COMPRESSION_GROUP } else { 0 };
+        let copy = fresh_copy(&initial.f_detach()?, initial.device())?;
+        let variable =
+            self.store.root().set_group(group).add(&name, copy, learning != Learning::None);
+        self.entries.insert(name, (variable.shallow_clone(), learning));
+        Ok(variable)
+    }
+
+    pub fn store(&self) -> &VarStore {
+        &self.store
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (&str, &Tensor, Learning)> {
+        self.entries.iter().map(|(name, (tensor, learning))| (name.as_str(), tensor, *learning))
+    }
+
+    /// The first variable that is learned, or is a statistic, and holds NaN.
+    pub fn first_broken(&self) -> Result<Option<&str>> {
+        for (name, tensor, learning) in self.iter() {
+            let broken = if learning == Learning::None {
+                tensor.f_isnan()
+            } else {
+                tensor.f_isfinite()?.f_logical_not()
+            };
+            if broken?.f_any()?.f_int64_value(&[])? != 0 {
+                return Ok(Some(name));
+            }
+        }
+        Ok(None)
+    }
+}

@@ -1,0 +1,245 @@
+//! The root keys that steer training.
+
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(crate) struct TrainingOptions {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub batch_size: Option<usize>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub epochs: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub optimizer: Option<OptimizerOptions>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub accuracy_aware_training: Option<AccuracyAware>,
+}
+
+/// The defaults are NNCF's, for a config that has this section.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(crate) struct OptimizerOptions {
+    #[serde(rename = "type")]
+    pub method: OptimizerMethod,
+    pub base_lr: f64,
+    pub weight_decay: Option<f64>,
+    pub optimizer_params: OptimizerParams,
+    pub schedule_type: RateCurve,
+    pub steps: Vec<u64>,
+    pub step: u64,
+    pub gamma: f64,
+    #[serde(alias = "scheduler_params")]
+    pub schedule_params: RateParams,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) enum OptimizerMethod {
+    #[serde(alias = "adam", alias = "ADAM")]
+    Adam,
+    #[serde(rename = "SGD", alias = "sgd", alias = "Sgd")]
+    Sgd,
+}
+
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(crate) struct OptimizerParams {
+    pub momentum: Option<f64>,
+    pub nesterov: Option<bool>,
+    pub betas: Option<[f64; 2]>,
+    pub eps: Option<f64>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum RateCurve {
+    Step,
+    Multistep,
+    Exponential,
+    Poly,
+    Plateau,
+    Cosine,
+}
+
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(crate) struct RateParams {
+    pub power: Option<f64>,
+    pub threshold: Option<f64>,
+    pub patience: Option<u64>,
+    pub cooldown: Option<u64>,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct AccuracyAware {
+    pub mode: AccuracyMode,
+    #[serde(default)]
+    pub params: AccuracyParams,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum AccuracyMode {
+    EarlyExit,
+    AdaptiveCompressionLevel,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(crate) struct AccuracyParams {
+    pub maximal_relative_accuracy_degradation: Option<f64>,
+    pub maximal_absolute_accuracy_degradation: Option<f64>,
+    pub maximal_total_epochs: Option<u64>,
+    pub validate_every_n_epochs: u64,
+    pub initial_training_phase_epochs: u64,
+    pub patience_epochs: u64,
+    pub initial_compression_rate_step: f64,
+    pub compression_rate_step_reduction_factor: f64,
+    pub minimal_compression_rate_step: f64,
+}
+
+impl Default for OptimizerOptions {
+    fn default() -> Self {
+        Self {
+            method: OptimizerMethod::Adam,
+            base_lr: 1e-4,
+            weight_decay: None,
+            optimizer_params: OptimizerParams::default(),
+            schedule_type: RateCurve::Step,
+            steps: Vec::new(),
+            step: 30,
+            gamma: 0.1,
+            schedule_params: RateParams::default(),
+        }
+    }
+}
+
+impl Default for AccuracyParams {
+    fn default() -> Self {
+        Self {
+            maximal_relative_accuracy_degradation: None,
+            maximal_absolute_accuracy_degradation: None,
+            maximal_total_epochs: None,
+            validate_every_n_epochs: 1,
+            initial_training_phase_epochs: 5,
+            patience_epochs: 3,
+            initial_compression_rate_step: 0.1,
+            compression_rate_step_reduction_factor: 0.5,
+            minimal_compression_rate_step: 0.025,
+        }
+    }
+}
+
+impl TrainingOptions {
+    pub const KEYS: [&str; 4] = ["batch_size", "epochs", "optimizer", "accuracy_aware_training"];
+
+    /// `learns_masks` turns weight decay off by default, as NNCF does.
+    pub(super) fn complete(&mut self, learns_masks: bool) -> Result<(), String> {
+        let mut faults = vec![(
+            self.batch_size == Some(0) || self.epochs == Some(0),
+            "`batch_size` and `epochs` must be at least 1",
+        )];
+        if let Some(optimizer) = &mut self.optimizer {
+            optimizer.weight_decay.get_or_insert(if learns_masks { 0.0 } else { 1e-4 });
+            faults.extend(optimizer.faults());
+        }
+        if let Some(AccuracyAware { params, .. }) = &self.accuracy_aware_training {
+            let drops = [
+                params.maximal_relative_accuracy_degradation,
+                params.maximal_absolute_accuracy_degradation,
+            ];
+            let counts = [
+                params.validate_every_n_epochs,
+                params.initial_training_phase_epochs,
+                params.patience_epochs,
+                params.maximal_total_epochs.unwrap_or(1),
+            ];
+            let shares = [
+                params.initial_compression_rate_step,
+                params.compression_rate_step_reduction_factor,
+                params.minimal_compression_rate_step,
+            ];
+            faults.extend([
+                (
+                    drops.iter().all(Option::is_some),
+                    "accuracy_aware_training: give a relative or an absolute degradation, not both",
+                ),
+                (
+                    counts.contains(&0),
+                    "accuracy_aware_training: a number of epochs must be at least 1",
+                ),
+                (
+                    shares.iter().any(|share| *share <= 0.0 || *share >= 1.0),
+                    "accuracy_aware_training: rate steps and their factor must lie between 0 and 1",
+                ),
+            ]);
+        }
+        faults
+            .into_iter()
+            .find(|(holds, _)| *holds)
+            .map_or(Ok(()), |(_, fault)| Err(fault.to_owned()))
+    }
+
+    /// The section, or what suits a short fine-tuning if there is none.
+    pub fn optimizer(&self) -> OptimizerOptions {
+        let fallback = OptimizerOptions {
+            base_lr: 3e-4,
+            schedule_type: RateCurve::Cosine,
+            ..OptimizerOptions::default()
+        };
+        self.optimizer.clone().unwrap_or(fallback)
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.batch_size.is_none()
+            && self.epochs.is_none()
+            && self.optimizer.is_none()
+            && self.accuracy_aware_training.is_none()
+    }
+}
+
+impl OptimizerOptions {
+    fn faults(&self) -> [(bool, &'static str); 8] {
+        let OptimizerParams { momentum, nesterov, betas, eps } = self.optimizer_params;
+        let RateParams { power, threshold, patience, cooldown } = self.schedule_params;
+        let (is_adam, curve) = (self.method == OptimizerMethod::Adam, self.schedule_type);
+        let mut rates = betas.into_iter().flatten().chain(momentum);
+        [
+            (
+                self.base_lr <= 0.0
+                    || self.gamma <= 0.0
+                    || self.step == 0
+                    || eps.is_some_and(|eps| eps <= 0.0),
+                "optimizer: `base_lr`, `gamma`, `step` and `eps` must be above 0",
+            ),
+            (
+                self.weight_decay.is_some_and(|decay| decay < 0.0),
+                "optimizer: `weight_decay` cannot be negative",
+            ),
+            (
+                rates.any(|rate| !(0.0..1.0).contains(&rate)),
+                "optimizer: `momentum` and `betas` must be from 0 to below 1",
+            ),
+            (
+                is_adam && (momentum.is_some() || nesterov.is_some()),
+                "optimizer: `momentum` and `nesterov` are for SGD",
+            ),
+            (
+                !is_adam && (betas.is_some() || eps.is_some()),
+                "optimizer: `betas` and `eps` are for Adam",
+            ),
+            (
+                self.steps.is_empty() == (curve == RateCurve::Multistep),
+                "optimizer: `steps` and the schedule_type `multistep` go together",
+            ),
+            (
+                power.is_some() && curve != RateCurve::Poly,
+                "optimizer: `power` is for the schedule_type `poly`",
+            ),
+            (
+                (threshold.is_some() || patience.or(cooldown).is_some())
+                    && curve != RateCurve::Plateau,
+                "optimizer: `threshold`, `patience` and `cooldown` are for the schedule_type `plateau`",
+            ),
+        ]
+    }
+}

@@ -1,0 +1,44 @@
+//! Training batches, read ahead of their use.
+
+use super::Feed;
+use crate::error::Result;
+use crate::libtorch::Value;
+use std::ops::Range;
+use tch::Tensor;
+
+const BATCHES_AHEAD: usize = 2;
+
+pub(crate) struct Step {
+    pub arguments: Vec<Value>,
+    pub labels: Option<Tensor>,
+}
+
+impl Feed {
+    /// A last, smaller batch is left out, as BatchNorm cannot learn from a single sample.
+    pub fn full_batches(&self) -> usize {
+        (self.sample_count() / self.batch_size()).max(1)
+    }
+
+    /// Calls `consume` on the full batches at `positions`, while another thread reads the next.
+    pub fn read_ahead(
+        &self,
+        positions: Range<usize>,
+        mut consume: impl FnMut(usize, Step) -> Result<()>,
+    ) -> Result<()> {
+        let size = self.batch_size().min(self.sample_count());
+        let read = |position: usize| -> Result<Step> {
+            let batch = self.batch_of(position * size, size);
+            Ok(Step { arguments: self.call(batch)?, labels: self.labels(batch)? })
+        };
+        let (sender, receiver) = std::sync::mpsc::sync_channel(BATCHES_AHEAD);
+        std::thread::scope(|scope| {
+            // It ends early once the receiver is gone.
+            scope.spawn(move || {
+                positions
+                    .map(|position| (position, read(position)))
+                    .try_for_each(|step| sender.send(step).ok())
+            });
+            receiver.into_iter().try_for_each(|(position, step)| consume(position, step?))
+        })
+    }
+}

@@ -1,0 +1,39 @@
+//! The loss on labels.
+
+use crate::error::{Error, Result};
+use crate::metrics::{IGNORED_LABEL, are_probabilities};
+use tch::{Kind, Reduction, Tensor};
+
+/// Classes lie along the last axis of `output`, or for a label per pixel, along axis 1.
+pub(super) fn cross_entropy(output: &Tensor, labels: &Tensor, origin: &str) -> Result<Tensor> {
+    let fail = |cause: String| Error::Data(format!("{origin}: {cause}"));
+    let (shape, own) = (output.size(), labels.size());
+    let is_per_pixel = shape.len() > 3 && own == [&shape[..1], &shape[2..]].concat();
+    let scores = if is_per_pixel { output.f_movedim(1, -1)? } else { output.shallow_clone() };
+    let classes = scores.size().last().copied().unwrap_or(1);
+    if labels.f_is_floating_point()?
+        || classes < 2
+        || labels.numel() * classes as usize != output.numel()
+    {
+        return Err(fail(format!(
+            "`labels` of shape {own:?} are not one class for each row of an output of shape {shape:?}; \
+             without `labels`, training imitates the float model"
+        )));
+    }
+    let labels = labels.f_to_device(output.device())?.f_to_kind(Kind::Int64)?.f_reshape([-1])?;
+    let scored = labels.f_ne(IGNORED_LABEL)?;
+    let stray = labels.f_masked_select(
+        &labels.f_clamp(0, classes - 1)?.f_ne_tensor(&labels)?.f_logical_and(&scored)?,
+    )?;
+    if stray.numel() > 0 {
+        return Err(fail(format!(
+            "a label is {}, but the model has {classes} classes",
+            stray.f_int64_value(&[0])?
+        )));
+    }
+    let rows = scores.f_reshape([-1, classes])?;
+    let logits = if are_probabilities(&rows)? { rows.f_clamp_min(1e-30)?.f_log()? } else { rows };
+    let total =
+        logits.f_cross_entropy_loss::<Tensor>(&labels, None, Reduction::Sum, IGNORED_LABEL, 0.0)?;
+    Ok(total.f_div(&scored.f_sum(Kind::Float)?.f_clamp_min(1)?)?)
+}

@@ -1,0 +1,172 @@
+//! Training while compressing: what a caller's own loop needs, and the loop that is built in.
+
+mod accuracy_aware;
+mod checkpoint;
+mod labels;
+mod optimizer;
+mod plan;
+mod rate;
+mod run;
+
+pub(super) use checkpoint::Identity;
+pub(super) use run::Run;
+
+use super::Session;
+use crate::algorithms::training::{Learning, Variables};
+use crate::encoding::Encoding;
+use crate::error::{Error, Result};
+use crate::graph::{Patch, WeightId};
+use checkpoint::Checkpoint;
+use std::collections::BTreeSet;
+use std::path::Path;
+use tch::{Kind, Tensor, nn};
+
+impl Session {
+    /// The optimizer group of quantizer ranges and learned masks, which should get no weight
+    /// decay. The model's own weights are in group 0.
+    pub const COMPRESSION_GROUP: usize = Variables::COMPRESSION_GROUP;
+
+    /// The variables for an optimizer. They never change shape, and are empty without
+    /// [`training`](super::SessionBuilder::training).
+    pub fn var_store(&self) -> &nn::VarStore {
+        self.variables.store()
+    }
+
+    /// What to add to the task's loss: the algorithms' own, and distillation for the last call in
+    /// [`Mode::Train`](super::Mode::Train). It is zero if there is neither.
+    pub fn loss(&self) -> Result<Tensor> {
+        let mut total = Tensor::f_zeros([0i64; 0], (Kind::Float, self.device))?;
+        let losses =
+            self.algorithms.iter().map(|algorithm| algorithm.loss()).collect::<Result<Vec<_>>>()?;
+        for loss in losses.iter().chain([&self.distillation_loss]).flatten() {
+            total = total.f_add(loss)?;
+        }
+        Ok(total)
+    }
+
+    /// Counts one optimizer step, and moves masks and quantizers on as their schedules say.
+    pub fn step(&mut self) -> Result<()> {
+        self.set_step(self.step.saturating_add(1))
+    }
+
+    /// Sets the one counter that drives all schedules, as from a global step kept elsewhere.
+    pub fn set_step(&mut self, step: u64) -> Result<()> {
+        self.require_training()?;
+        let _guard = tch::no_grad_guard();
+        (self.step, self.distillation_loss) = (step, None);
+        self.each_algorithm(|algorithm, graph, context| algorithm.advance(graph, context, step))
+    }
+
+    /// The optimizer steps counted so far.
+    pub fn current_step(&self) -> u64 {
+        self.step
+    }
+
+    /// Writes weights, masks, ranges and the step counter into `folder`, whole or not at all. tch
+    /// gives no access to an optimizer's state, so that of a caller's own is not saved.
+    pub fn save_checkpoint(&self, folder: impl AsRef<Path>) -> Result<()> {
+        self.checkpoint()?.save(folder.as_ref())
+    }
+
+    /// Goes back to the checkpoint in `folder`, and returns whether there was one. One from
+    /// another model or config is an error.
+    pub fn load_checkpoint(&mut self, folder: impl AsRef<Path>) -> Result<bool> {
+        self.resume(folder.as_ref())?
+            .map_or(Ok(false), |checkpoint| self.set_step(checkpoint.step).map(|()| true))
+    }
+
+    fn checkpoint(&self) -> Result<Checkpoint> {
+        self.require_training()?;
+        self.require_finite()?;
+        let tensors = self
+            .variables
+            .iter()
+            .map(|(name, tensor, _)| (name.to_owned(), tensor.shallow_clone()));
+        Ok(Checkpoint {
+            identity: self.identity.describe()?,
+            step: self.step,
+            run: None,
+            tensors: tensors.collect(),
+        })
+    }
+
+    fn resume(&mut self, folder: &Path) -> Result<Option<Checkpoint>> {
+        self.require_training()?;
+        let Some(checkpoint) = Checkpoint::load(folder, &self.identity.describe()?)? else {
+            return Ok(None);
+        };
+        checkpoint.restore(
+            self.variables.iter().map(|(name, tensor, _)| (name.to_owned(), tensor)),
+            folder,
+        )?;
+        self.step = checkpoint.step;
+        Ok(Some(checkpoint))
+    }
+
+    pub(super) fn require_training(&self) -> Result<()> {
+        let missing =
+            || Error::Config("this session does not train; build it with `training`".to_owned());
+        self.course.map(drop).ok_or_else(missing)
+    }
+
+    fn require_finite(&self) -> Result<()> {
+        self.variables
+            .first_broken()?
+            .map_or(Ok(()), |name| Err(diverged(&format!("`{name}`"), self.step)))
+    }
+
+    /// Swaps the method's weights for variables, so that the source model never changes.
+    pub(super) fn start_training(&mut self) -> Result<()> {
+        let (graph, body) = (&mut self.graph, self.method.body);
+        let inputs = graph.nodes_under(body).into_iter().flat_map(|id| &graph.node(id).inputs);
+        let ids: BTreeSet<WeightId> = inputs.filter_map(|input| input.weight()).collect();
+        let Some(anchor) = graph.nodes_in(body).next_back() else { return Ok(()) };
+        let mut patch = Patch::before(graph, anchor);
+        for id in ids {
+            let weight = graph.weight(id);
+            if let (Encoding::Dense(tensor), true) =
+                (&weight.encoding, weight.encoding.is_f32() && !weight.pinned)
+            {
+                let learning = if weight.is_parameter { Learning::Weight } else { Learning::None };
+                let variable =
+                    self.variables.add(&format!("model/{}", weight.name), tensor, learning)?;
+                patch.set_weight(id, weight.with_encoding(Encoding::Dense(variable)));
+            }
+        }
+        graph.apply(patch)?;
+        if self.variables.iter().all(|(.., learning)| learning == Learning::None) {
+            return Err(Error::Model(format!("{} has no float32 parameters to train", self.name)));
+        }
+        let mut variables = std::mem::replace(&mut self.variables, Variables::new(self.device));
+        self.each_algorithm(|algorithm, graph, context| {
+            algorithm.start_training(graph, context, &mut variables)
+        })?;
+        self.variables = variables;
+        self.set_step(0)
+    }
+
+    /// Makes a call in eval mode give what an export would now.
+    fn settle(&mut self) -> Result<()> {
+        self.each_algorithm(|algorithm, graph, _| algorithm.settle(graph))
+    }
+
+    pub(super) fn finish_training(&mut self) -> Result<()> {
+        self.require_finite()?;
+        self.settle()?;
+        for pace in self.algorithms.iter_mut().filter_map(|algorithm| algorithm.pace()) {
+            if !pace.is_at_target()? {
+                tracing::warn!(
+                    "training ended before a schedule did, so its level is only {:.3}",
+                    pace.level()?
+                );
+            }
+        }
+        self.algorithms.iter_mut().try_for_each(|algorithm| algorithm.finish_training())
+    }
+}
+
+fn diverged(what: &str, step: u64) -> Error {
+    Error::Training(format!(
+        "{what} turned NaN or infinite at step {step}; lower `optimizer.base_lr`, or check the data"
+    ))
+}

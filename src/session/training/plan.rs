@@ -1,0 +1,94 @@
+//! From a builder's options and its config to the training that will be done.
+
+use super::Run;
+use super::checkpoint::prepare_folder;
+use crate::algorithms::training::Course;
+use crate::config::AccuracyMode;
+use crate::error::{Error, Result};
+use crate::session::SessionBuilder;
+use crate::session::feeds::Feeds;
+
+const DEFAULT_EPOCHS: u64 = 3;
+const DEFAULT_ACCURACY_AWARE_EPOCHS: u64 = 100;
+
+impl SessionBuilder<'_> {
+    /// What algorithms need to know, and the built-in loop if it is to run.
+    pub(in crate::session) fn plan_training(
+        &self,
+        feeds: &Feeds,
+    ) -> Result<(Option<Course>, Option<Run>)> {
+        let (options, has_data) = (self.config.training(), feeds.training.is_some());
+        let aware = options.accuracy_aware_training.filter(|_| has_data);
+        let adaptive = aware.filter(|aware| aware.mode == AccuracyMode::AdaptiveCompressionLevel);
+        let faults = [
+            (
+                has_data && self.steps_per_epoch.is_some(),
+                "give `training` for your own loop or `training_data`, not both",
+            ),
+            (
+                !has_data && (self.epochs.is_some() || self.checkpoints.is_some()),
+                "`epochs` and `checkpoint` need `training_data`",
+            ),
+            (
+                self.epochs == Some(0) || self.steps_per_epoch == Some(0),
+                "the numbers of epochs and of steps must be at least 1",
+            ),
+            (
+                aware.is_some() && feeds.validation.is_none(),
+                "`accuracy_aware_training` needs validation data: give --val",
+            ),
+            (
+                adaptive.is_some() && !self.config.has_level(),
+                "`adaptive_compression_level` needs pruning, or magnitude or RB sparsity",
+            ),
+        ];
+        if let Some((_, fault)) = faults.into_iter().find(|(holds, _)| *holds) {
+            return Err(Error::Config(fault.to_owned()));
+        }
+        let Some(feed) = feeds.training.clone() else {
+            if !options.is_empty() {
+                tracing::info!(
+                    "the config's `batch_size`, `epochs`, `optimizer` and `accuracy_aware_training` have no effect without --train"
+                );
+            }
+            if self.config.distillation().is_some() && self.steps_per_epoch.is_none() {
+                tracing::warn!("`knowledge_distillation` has no effect without --train");
+            }
+            let course = |steps: usize| Course {
+                steps_per_epoch: steps as u64,
+                epochs: None,
+                adapts_levels: false,
+            };
+            return Ok((self.steps_per_epoch.map(course), None));
+        };
+        self.checkpoints.as_deref().map(prepare_folder).transpose()?;
+        let most = aware.map(|aware| {
+            aware
+                .params
+                .maximal_total_epochs
+                .or(options.epochs)
+                .unwrap_or(DEFAULT_ACCURACY_AWARE_EPOCHS)
+        });
+        let epochs = self
+            .epochs
+            .map(|epochs| epochs as u64)
+            .or(most)
+            .or(options.epochs)
+            .unwrap_or(DEFAULT_EPOCHS);
+        let course = Course {
+            steps_per_epoch: feed.full_batches() as u64,
+            epochs: Some(
+                adaptive.map_or(epochs, |adaptive| adaptive.params.initial_training_phase_epochs),
+            ),
+            adapts_levels: adaptive.is_some(),
+        };
+        let run = Run {
+            feed,
+            epochs,
+            optimizer: options.optimizer(),
+            accuracy_aware: aware,
+            checkpoints: self.checkpoints.clone(),
+        };
+        Ok((Some(course), Some(run)))
+    }
+}

@@ -1,0 +1,275 @@
+//! The built-in training loop.
+
+use super::accuracy_aware::{Next, Search, Standing};
+use super::optimizer::Optimizer;
+use super::rate::{Plateau, rate};
+use super::{diverged, labels};
+use crate::config::{AccuracyAware, AccuracyMode, OptimizerOptions};
+use crate::data::{Feed, Step};
+use crate::encoding::fresh_copy;
+use crate::error::{Error, Result};
+use crate::session::evaluation::score;
+use crate::session::{Mode, Session};
+use crate::summary::{EpochReport, Evaluation};
+use serde::{Deserialize, Serialize};
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+use tch::{Device, Tensor};
+
+/// Checkpoints are also written within an epoch. When they are has no effect on the result.
+const CHECKPOINT_INTERVAL: Duration = Duration::from_secs(60);
+
+pub(in crate::session) struct Run {
+    pub feed: Feed,
+    pub epochs: u64,
+    pub optimizer: OptimizerOptions,
+    pub accuracy_aware: Option<AccuracyAware>,
+    pub checkpoints: Option<PathBuf>,
+}
+
+/// What a checkpoint needs beside tensors. Data order and dropout follow from the seed and the step.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub(super) struct State {
+    history: Vec<EpochReport>,
+    /// Over the steps of the epoch under way.
+    loss_sum: f64,
+    plateau: Plateau,
+    search: Option<Search>,
+    is_stopped: bool,
+}
+
+struct Trainer<'a> {
+    session: &'a mut Session,
+    run: &'a Run,
+    steps_per_epoch: u64,
+    optimizer: Optimizer,
+    state: State,
+    /// A copy of the variables at the search's best point.
+    best: Vec<(String, Tensor)>,
+    saved_at: Instant,
+}
+
+impl Run {
+    pub fn train(&self, session: &mut Session) -> Result<Vec<EpochReport>> {
+        let (optimizer, steps_per_epoch) =
+            (Optimizer::new(&self.optimizer, &session.variables)?, self.feed.full_batches() as u64);
+        let mut trainer = Trainer {
+            session,
+            run: self,
+            steps_per_epoch,
+            optimizer,
+            state: State::default(),
+            best: Vec::new(),
+            saved_at: Instant::now(),
+        };
+        trainer.start()?;
+        while !trainer.state.is_stopped && (trainer.state.history.len() as u64) < self.epochs {
+            trainer.train_epoch()?;
+            trainer.close_epoch()?;
+            trainer.save()?;
+        }
+        trainer.go_back_to_best()?;
+        Ok(trainer.state.history)
+    }
+}
+
+impl Trainer<'_> {
+    fn start(&mut self) -> Result<()> {
+        if let Some(folder) = &self.run.checkpoints
+            && let Some(checkpoint) = self.session.resume(folder)?
+        {
+            self.state = checkpoint
+                .run
+                .clone()
+                .ok_or_else(|| Error::file(folder, "its checkpoint is from a caller's own loop"))?;
+            if self.state.search.as_ref().is_some_and(|search| search.best.is_some()) {
+                self.keep_as_best()?;
+            }
+            let best = self.best.iter().map(|(name, tensor)| (name.clone(), tensor));
+            checkpoint.restore(self.optimizer.state().chain(best), folder)?;
+            tracing::info!("resuming from step {} in {}", checkpoint.step, folder.display());
+            return Ok(());
+        }
+        if let Some(options) = self.run.accuracy_aware {
+            let scored = self
+                .validate(true)?
+                .and_then(|evaluation| Some((percent(&evaluation)?, evaluation)));
+            let (score, evaluation) = scored.ok_or_else(|| {
+                Error::Data("`accuracy_aware_training` needs an output of class scores".to_owned())
+            })?;
+            self.state.search = Some(Search::new(
+                options,
+                evaluation.reference_accuracy.map_or(100.0, |share| 100.0 * share),
+            ));
+            self.steer(options, score)?;
+        }
+        self.save()
+    }
+
+    fn train_epoch(&mut self) -> Result<()> {
+        let epoch = self.state.history.len() as u64;
+        let done = self.session.step.saturating_sub(epoch * self.steps_per_epoch) as usize;
+        let (feed, start) = (self.run.feed.shuffled(mix(self.session.seed, epoch)), Instant::now());
+        let total = feed.full_batches();
+        self.session.progress.report("training", 0, total, start);
+        feed.read_ahead(done..total, |position, step| {
+            self.train_step(step)?;
+            self.session.progress.report("training", position + 1, total, start);
+            if self.saved_at.elapsed() > CHECKPOINT_INTERVAL { self.save() } else { Ok(()) }
+        })
+    }
+
+    fn train_step(&mut self, Step { arguments, labels }: Step) -> Result<()> {
+        let (step, rate) = (self.session.step, self.rate());
+        // Schedules move on only now, so that an epoch is scored with the masks that it trained with.
+        self.session.set_step(step)?;
+        tch::manual_seed(mix(!self.session.seed, step) as i64);
+        let loss = tch::with_grad(|| -> Result<f64> {
+            let result = self.session.forward(arguments, Mode::Train)?;
+            let mut loss = self.session.loss()?;
+            if let Some((labels, (_, output))) = labels.zip(result.tensors("")?.first()) {
+                loss =
+                    loss.f_add(&labels::cross_entropy(output, &labels, self.run.feed.origin())?)?;
+            }
+            let value = loss.f_double_value(&[])?;
+            if !value.is_finite() {
+                return Err(diverged("the loss", step));
+            }
+            loss.f_backward()
+                .map_err(|error| Error::from(error).at("the model cannot be trained"))?;
+            Ok(value)
+        })?;
+        self.state.loss_sum += loss;
+        self.optimizer.step(rate, step + 1)?;
+        self.session.step += 1;
+        Ok(())
+    }
+
+    fn rate(&self) -> f64 {
+        let elapsed = self.session.step as f64 / self.steps_per_epoch as f64;
+        rate(&self.run.optimizer, &self.state.plateau, elapsed, self.run.epochs)
+    }
+
+    fn close_epoch(&mut self) -> Result<()> {
+        self.session.require_finite()?;
+        let (epoch, run) = (self.state.history.len() as u64 + 1, self.run);
+        let learning_rate =
+            rate(&run.optimizer, &self.state.plateau, (epoch - 1) as f64, run.epochs);
+        let loss = std::mem::take(&mut self.state.loss_sum) / self.steps_per_epoch as f64;
+        let interval =
+            run.accuracy_aware.map_or(1, |options| options.params.validate_every_n_epochs);
+        let evaluation =
+            if epoch % interval == 0 || epoch == run.epochs { self.validate(false)? } else { None };
+        let (score, level) = (evaluation.as_ref().and_then(percent), self.level()?);
+        let (accuracy, agreement, snr_db) =
+            evaluation.map_or((None, None, None), |e| (e.accuracy, e.agreement, e.snr_db));
+        let report = EpochReport { epoch, loss, learning_rate, level, accuracy, agreement, snr_db };
+        tracing::info!("{report}");
+        self.state.history.push(report);
+        // Without validation, the loss in decibels stands in, so that one threshold suits both.
+        self.state.plateau.record(
+            score.or(snr_db).unwrap_or(-10.0 * loss.max(1e-30).log10()),
+            run.optimizer.schedule_params,
+        );
+        run.accuracy_aware.zip(score).map_or(Ok(()), |(options, score)| self.steer(options, score))
+    }
+
+    /// The float model runs too if asked, or if there are no labels to score on.
+    fn validate(&mut self, with_reference: bool) -> Result<Option<Evaluation>> {
+        self.session.settle()?;
+        let session = &*self.session;
+        let Some(feed) = &session.feeds.validation else { return Ok(None) };
+        let own = |batch| session.simulate(feed.call(batch)?, Mode::Eval);
+        let float = |batch| session.run_reference(feed.call(batch)?);
+        let reference = (with_reference || !feed.has_labels()).then_some(&float as _);
+        score(&own, reference, feed, &session.progress).map(Some)
+    }
+
+    /// That of the first algorithm that has one.
+    fn level(&mut self) -> Result<Option<f64>> {
+        self.session
+            .algorithms
+            .iter_mut()
+            .find_map(|algorithm| algorithm.pace())
+            .map(|pace| pace.level())
+            .transpose()
+    }
+
+    fn steer(&mut self, options: AccuracyAware, score: f64) -> Result<()> {
+        let paces = self.session.algorithms.iter_mut().map(|algorithm| algorithm.is_at_target());
+        let is_at_target =
+            paces.collect::<Result<Vec<bool>>>()?.into_iter().all(|is_there| is_there);
+        let standing = Standing {
+            epochs_done: self.state.history.len() as u64,
+            score,
+            level: self.level()?.unwrap_or(0.0),
+            is_at_target,
+        };
+        let Some((is_best, next)) =
+            self.state.search.as_mut().map(|search| search.judge(options, &standing))
+        else {
+            return Ok(());
+        };
+        if is_best {
+            self.keep_as_best()?;
+        }
+        self.state.is_stopped = next == Next::Stop;
+        if let (Next::SetLevel(level), Some(pace)) =
+            (next, self.session.algorithms.iter_mut().find_map(|algorithm| algorithm.pace()))
+        {
+            pace.impose(level)?;
+        }
+        Ok(())
+    }
+
+    fn keep_as_best(&mut self) -> Result<()> {
+        let copy = |(name, tensor, _): (&str, &Tensor, _)| {
+            Ok((format!("best/{name}"), fresh_copy(tensor, Device::Cpu)?))
+        };
+        self.best = self.session.variables.iter().map(copy).collect::<Result<_>>()?;
+        Ok(())
+    }
+
+    fn go_back_to_best(&mut self) -> Result<()> {
+        let (Some(search), Some(options)) = (&self.state.search, self.run.accuracy_aware) else {
+            return Ok(());
+        };
+        let floor = search.floor;
+        match (search.best, options.mode) {
+            (Some((_, score)), _) if score >= floor - 1e-9 => {}
+            (_, AccuracyMode::EarlyExit) => tracing::warn!(
+                "no epoch reached the score of {floor:.2}% that the budget allows; the best is kept"
+            ),
+            _ => {
+                return Err(Error::Training(format!(
+                    "no level reached the score of {floor:.2}% that the budget allows"
+                )));
+            }
+        }
+        for ((_, variable, _), (_, best)) in self.session.variables.iter().zip(&self.best) {
+            variable.f_detach()?.f_copy_(best)?;
+        }
+        Ok(())
+    }
+
+    fn save(&mut self) -> Result<()> {
+        self.saved_at = Instant::now();
+        let Some(folder) = &self.run.checkpoints else { return Ok(()) };
+        let mut checkpoint = self.session.checkpoint()?;
+        let best = self.best.iter().map(|(name, tensor)| (name.clone(), tensor));
+        checkpoint.tensors.extend(
+            self.optimizer.state().chain(best).map(|(name, tensor)| (name, tensor.shallow_clone())),
+        );
+        checkpoint.run = Some(self.state.clone());
+        checkpoint.save(folder)
+    }
+}
+
+/// Accuracy, or without labels, agreement with the float model.
+fn percent(evaluation: &Evaluation) -> Option<f64> {
+    evaluation.accuracy.or(evaluation.agreement).map(|share| 100.0 * share)
+}
+
+fn mix(seed: u64, count: u64) -> u64 {
+    seed.wrapping_mul(0x9e37_79b9_7f4a_7c15).wrapping_add(count)
+}
