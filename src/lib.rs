@@ -47,3 +47,7 @@ pub use session::{
 };
 pub use summary::{Benchmark, Evaluation, Inspection, Progress, Summary};
 pub use tch;
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/library.md")]
+struct ManualExamples;

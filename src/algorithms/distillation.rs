@@ -22,6 +22,9 @@ pub(crate) struct Distillation {
 enum Measure {
     Mse,
     Softmax,
+    /// Over the mean square of the float output, so that it suits any model.
+    #[serde(skip)]
+    RelativeMse,
 }
 
 impl Default for Distillation {
@@ -31,6 +34,9 @@ impl Default for Distillation {
 }
 
 impl Distillation {
+    pub const WITHOUT_LABELS: Self =
+        Self { measure: Measure::RelativeMse, scale: 1.0, temperature: 1.0 };
+
     pub fn check(&self) -> Result<(), String> {
         if self.measure == Measure::Mse && self.temperature != 1.0 {
             return Err("`temperature` is for the type `softmax`".to_owned());
@@ -48,14 +54,19 @@ impl Distillation {
                 continue;
             }
             // A masked score is -inf in both models, and has nothing to teach.
+            let filler = if self.measure == Measure::Softmax { -1e4 } else { 0.0 };
             let finite = |tensor: &Tensor| {
-                tensor.f_masked_fill(&wanted.f_isinf()?, -1e4)?.f_to_kind(Kind::Float)
+                tensor.f_masked_fill(&wanted.f_isinf()?, filler)?.f_to_kind(Kind::Float)
             };
             let (own, wanted) = (finite(&own)?, finite(&wanted)?);
             // Images have their classes on axis 1.
             let axis = if own.dim() > 3 { 1 } else { own.dim().saturating_sub(1) };
             match self.measure {
                 Measure::Mse => terms.push(own.f_mse_loss(&wanted, Reduction::Mean)?),
+                Measure::RelativeMse => {
+                    let size = wanted.f_square()?.f_mean(None)?.f_clamp_min(1e-12)?;
+                    terms.push(own.f_mse_loss(&wanted, Reduction::Mean)?.f_div(&size)?);
+                }
                 Measure::Softmax if own.dim() > 1 && own.size()[axis] > 1 => {
                     terms.push(self.divergence(&own, &wanted, axis as i64)?)
                 }
@@ -63,7 +74,7 @@ impl Distillation {
             }
         }
         if terms.is_empty() {
-            let needs = if self.measure == Measure::Mse {
+            let needs = if self.measure != Measure::Softmax {
                 "a float output"
             } else {
                 "an output of at least two class scores"

@@ -1,13 +1,15 @@
 //! A stripped graph to a TorchScript archive: lowering, emission and verification.
 
+mod comparison;
 mod emit;
 mod lower;
 mod save;
 mod store;
 mod verify;
 
+pub(crate) use comparison::Comparison;
 pub(crate) use save::{temporary_prefix, write_atomically};
-pub(crate) use verify::{Comparison, Verifier};
+pub(crate) use verify::Verifier;
 
 use crate::error::{Error, Result};
 use crate::graph::Graph;

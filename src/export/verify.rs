@@ -1,84 +1,17 @@
-//! Checks an archive, loaded afresh, against the simulation. `docs/exports.md` derives the floors.
+//! Checks an archive, loaded afresh, against the simulation.
 
+use super::Comparison;
 use crate::data::{Batch, Feed};
 use crate::error::{Error, Result};
 use crate::graph::{Graph, Method};
 use crate::libtorch::{Module, Value};
-use crate::metrics::Noise;
 use crate::ops::Kind;
 use crate::rewrite::{DropActivationQuantizers, rewrite};
 use crate::runtime::{Executor, Hooks};
 use crate::summary::Verification;
-use indexmap::IndexMap;
-use tch::{Device, Tensor};
+use tch::Device;
 
 const BATCH_SIZES: [usize; 2] = [1, 7];
-const MAX_QUANTIZED_FLOOR_DB: f64 = 40.0;
-/// How far the difference from the simulation may exceed the activations' own rounding noise.
-const QUANTIZED_MARGIN_DB: f64 = 12.0;
-
-/// The differences between two computations, output by output, summed over calls.
-#[derive(Default)]
-pub(crate) struct Comparison(IndexMap<String, (Noise, tch::Kind)>);
-
-impl Comparison {
-    pub fn add(&mut self, expected: &Value, found: &Value) -> Result<()> {
-        let (expected, found) = (expected.tensors("output")?, found.tensors("output")?);
-        let outline = |tensors: &[(String, Tensor)]| -> Vec<String> {
-            let describe = |(name, t): &(String, Tensor)| {
-                format!("{name} {:?} {:?}", t.size(), t.f_kind().ok())
-            };
-            tensors.iter().map(describe).collect()
-        };
-        if outline(&expected) != outline(&found) {
-            let (expected, found) = (outline(&expected).join(", "), outline(&found).join(", "));
-            return Err(Error::Verification(format!("it returns {found} instead of {expected}")));
-        }
-        for ((name, expected), (_, found)) in expected.into_iter().zip(found) {
-            let (noise, _) = self.0.entry(name).or_insert((Noise::default(), expected.f_kind()?));
-            noise.add(&expected, &found)?;
-        }
-        Ok(())
-    }
-
-    /// The ratio and the floor of the output that is nearest its floor, or an error if one is
-    /// below. `rounding` holds the noise of the activation quantizers, if there are any.
-    pub fn judge(&self, rounding: Option<&Self>) -> Result<(f64, f64)> {
-        let mut worst = (Noise::default().decibels(), 0.0);
-        for (name, (noise, kind)) in &self.0 {
-            let own_noise = rounding.and_then(|rounding| rounding.0.get(name));
-            let floor = match (own_noise, exact_floor(*kind)) {
-                // One tipped rounding can change a class or an index by any amount.
-                (Some(_), None) => continue,
-                (Some((own, _)), Some(exact)) => {
-                    (own.decibels() - QUANTIZED_MARGIN_DB).min(MAX_QUANTIZED_FLOOR_DB).min(exact)
-                }
-                (None, exact) => exact.unwrap_or(80.0),
-            };
-            let ratio = noise.decibels();
-            if ratio < floor {
-                return Err(Error::Verification(format!(
-                    "`{name}` has {ratio:.1} dB of signal to noise, and needs {floor:.1}"
-                )));
-            }
-            if ratio - floor <= worst.0 - worst.1 {
-                worst = (ratio, floor);
-            }
-        }
-        Ok(worst)
-    }
-}
-
-/// What reordering arithmetic of this type leaves; nothing for a type that is not rounded.
-fn exact_floor(kind: tch::Kind) -> Option<f64> {
-    use tch::Kind::*;
-    match kind {
-        Float | Double | ComplexFloat | ComplexDouble => Some(80.0),
-        Half | ComplexHalf => Some(40.0),
-        BFloat16 => Some(22.0),
-        _ => None,
-    }
-}
 
 pub(crate) struct Verifier<'a> {
     pub stripped: &'a Graph,
@@ -101,7 +34,7 @@ impl Verifier<'_> {
         let load = || Module::from_archive(archive, Device::Cpu).map_err(failed);
 
         let (mut module, batches) = (load()?, self.batches());
-        let (mut export, mut rounding) = (Comparison::default(), Comparison::default());
+        let (mut export, mut rounding) = (Comparison::new(graph), Comparison::new(graph));
         for &batch in &batches {
             reseed();
             let simulated = (self.simulate)(self.feed.call(batch)?)?;
@@ -132,12 +65,8 @@ impl Verifier<'_> {
                     "this CPU has no VNNI, so the 8-bit weights that `overflow_fix` allows overflow \
                      here: the file is right only on CPUs with VNNI, and could not be verified"
                 );
-                let ratios = export.0.values().map(|(noise, _)| noise.decibels());
-                Ok(Verification {
-                    batch_sizes,
-                    snr_db: ratios.fold(f64::MAX, f64::min),
-                    floor_db: None,
-                })
+
+                Ok(Verification { batch_sizes, snr_db: export.least_decibels(), floor_db: None })
             }
             Err(error) => Err(error),
         }

@@ -239,7 +239,11 @@ impl Graph {
     }
 
     pub fn is_random(&self) -> bool {
-        self.nodes().into_iter().any(|id| self.node(id).op.is_random())
+        let drops = |node: &Node| node.argument("train") == Some(&true.into());
+        self.nodes()
+            .into_iter()
+            .map(|id| self.node(id))
+            .any(|node| node.op.is_random() || drops(node))
     }
 
     /// The block's own nodes in program order.

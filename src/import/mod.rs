@@ -14,6 +14,7 @@ use crate::data::Feed;
 use crate::error::Result;
 use crate::graph::{BlockId, Example, Graph};
 use crate::libtorch::{Module, Value};
+use crate::ops::Kind;
 use crate::rewrite::rewrite;
 use crate::runtime::{Executor, Hooks, InsertionPoint};
 use std::cell::RefCell;
@@ -38,7 +39,22 @@ pub(crate) fn read_graph(module: &Module, device: Device) -> Result<Graph> {
 
 /// Returns whether the model was saved in training mode.
 pub(crate) fn switch_to_eval(graph: &mut Graph) -> Result<bool> {
-    Ok(rewrite(graph, &[&normalize::SwitchToEval])? > 0)
+    // A scripted model has both modes in its branches, and some models drop out on purpose.
+    let nodes = graph
+        .methods
+        .iter()
+        .flat_map(|method| graph.nodes_in(method.body))
+        .map(|id| graph.node(id));
+    let modes: Vec<(bool, bool)> = nodes
+        .filter_map(|node| {
+            Some((
+                node.kind() == Kind::BatchNorm,
+                node.inputs[normalize::mode_flag(node)?] == true.into(),
+            ))
+        })
+        .collect();
+    let was_training = modes.contains(&(true, true)) || modes.iter().all(|(_, is_on)| *is_on);
+    Ok(was_training && !modes.is_empty() && rewrite(graph, &[&normalize::SwitchToEval])? > 0)
 }
 
 /// Runs the method once and records the shape and type of every tensor.

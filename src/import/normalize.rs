@@ -154,6 +154,17 @@ fn transposed_source(graph: &Graph, matrix: &Operand) -> Option<Operand> {
     swaps.then(|| node.inputs[0].clone())
 }
 
+/// The input that says whether a BatchNorm with statistics, or a dropout, is training.
+pub(super) fn mode_flag(node: &Node) -> Option<usize> {
+    match node.op.functional_twin().map_or(node.kind(), |twin| twin.kind()) {
+        Kind::Dropout => node.op.position("train"),
+        Kind::BatchNorm => {
+            node.argument("running_mean")?.weight().and(node.op.position("training"))
+        }
+        _ => None,
+    }
+}
+
 /// For a model that was saved in training mode.
 pub(super) struct SwitchToEval;
 
@@ -163,21 +174,14 @@ impl Rule for SwitchToEval {
     }
 
     fn pattern(&self) -> Pattern {
-        Pattern::when(|node| {
-            let has_statistics = node.argument("running_mean").and_then(Operand::weight).is_some();
-            let twin_kind = node.op.functional_twin().map_or(node.kind(), |twin| twin.kind());
-            twin_kind == Kind::Dropout || node.kind() == Kind::BatchNorm && has_statistics
-        })
+        Pattern::when(|node| mode_flag(node).is_some_and(|flag| node.inputs[flag] == true.into()))
     }
 
     fn rewrite(&self, graph: &Graph, found: &Match) -> Result<Option<Patch>> {
-        let node = graph.node(found.root());
-        let flag = node.op.position("train").or(node.op.position("training"));
-        let Some(index) = flag.filter(|index| node.inputs[*index] == true.into()) else {
-            return Ok(None);
-        };
-        let mut patch = Patch::before(graph, found.root());
-        patch.set_input(InPort { node: found.root(), index }, false.into());
-        Ok(Some(patch))
+        Ok(mode_flag(graph.node(found.root())).map(|index| {
+            let mut patch = Patch::before(graph, found.root());
+            patch.set_input(InPort { node: found.root(), index }, false.into());
+            patch
+        }))
     }
 }

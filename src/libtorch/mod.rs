@@ -4,6 +4,7 @@
 mod convert;
 mod ffi;
 mod literal;
+mod memory;
 mod module;
 mod operator;
 mod script;
@@ -12,6 +13,7 @@ mod value;
 
 pub(crate) use convert::GivenCall;
 pub(crate) use literal::Literal;
+pub(crate) use memory::KeepMemory;
 pub(crate) use module::{Attribute, Module, ModuleSource, Signature};
 pub(crate) use operator::{Argument, Operator};
 pub(crate) use script::{ScriptBlock, Statement, Variable};

@@ -42,13 +42,9 @@ impl Scores {
         reference: Option<&Tensor>,
         labels: Option<&Tensor>,
     ) -> Result<()> {
+        // Outputs that a threshold selects cannot be compared where their sizes differ.
+        let reference = reference.filter(|reference| reference.size() == output.size());
         if let Some(reference) = reference {
-            if reference.size() != output.size() {
-                let (own, other) = (output.size(), reference.size());
-                return Err(Error::Model(format!(
-                    "the two models' outputs differ in shape: {own:?} and {other:?}"
-                )));
-            }
             self.noise.get_or_insert_default().add(reference, output)?;
         }
         let labels = labels.filter(|labels| are_classes_of(labels, output));

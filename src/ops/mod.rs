@@ -10,7 +10,7 @@ pub(crate) use kind::{Activation, Kind, Precision};
 pub(crate) use spelling::python_spelling;
 
 use crate::error::{Error, Result};
-use crate::libtorch::{Argument, Operator};
+use crate::libtorch::{Argument, Operator, Value};
 use std::collections::HashMap;
 use std::sync::{Arc, LazyLock, Mutex, PoisonError};
 
@@ -68,6 +68,16 @@ impl Op {
         self.0.schema.as_ref()
     }
 
+    /// Gives the first result. No argument may be left out.
+    pub fn call(&self, arguments: Vec<Value>) -> Result<Value> {
+        let results = self.schema().map(|schema| schema.call(arguments)).transpose()?;
+        results
+            .into_iter()
+            .flatten()
+            .next()
+            .ok_or_else(|| Error::internal(format!("{} gives nothing", self.name())))
+    }
+
     pub fn arguments(&self) -> &[Argument] {
         self.schema().map_or(&[], |schema| &schema.arguments)
     }
@@ -95,6 +105,11 @@ impl Op {
         let Some(schema) = self.schema() else { return true };
         let declared = schema.arguments.get(port).is_some_and(|argument| argument.aliased);
         declared || table::aliases_undeclared(self.name(), self.kind(), schema)
+    }
+
+    /// Whether the size of the result can depend on the values of the inputs.
+    pub fn may_select(&self) -> bool {
+        table::may_select(self.name())
     }
 
     /// Whether the result depends on how the input lies in memory.

@@ -137,3 +137,13 @@ pub(super) fn reads_strides(name: &str) -> bool {
                 | "aten::bernoulli"
         )
 }
+
+pub(super) fn may_select(name: &str) -> bool {
+    let name = name.rsplit("::").next().unwrap_or(name);
+    name.contains("unique")
+        || name.contains("nonzero")
+        || matches!(
+            name,
+            "index" | "masked_select" | "where" | "argwhere" | "nms" | "repeat_interleave" | "item"
+        )
+}

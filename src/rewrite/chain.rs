@@ -65,6 +65,8 @@ fn plain_residual(graph: &Graph, own: InPort) -> Option<InPort> {
     let source = graph.operand(other).value()?.node;
     let follows_input =
         graph.kind(source) == Kind::Input || !graph.sources_of(source, &INPUT_OR_LAYER).is_empty();
+    // An axis of size 1 may broadcast for a larger input.
+    let is_plain = is_plain && !a.shape.iter().skip(2).any(|size| *size == 1);
     (is_plain && follows_input && (&a.shape, a.kind) == (&b.shape, b.kind)).then_some(other)
 }
 

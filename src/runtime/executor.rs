@@ -140,6 +140,16 @@ impl<'a> Executor<'a> {
             .try_for_each(|(id, value)| self.store(frame, OutPort::first(id), value))
     }
 
+    /// Autograd keeps some results, such as a ReLU's, so the model's writes must go to a copy.
+    fn writable(&self, port: OutPort, value: Value) -> Result<Value> {
+        let node = self.graph.node(port.node);
+        let is_fresh = || (0..node.inputs.len()).all(|index| !node.op.may_alias(index));
+        let kept =
+            (self.graph.output(port).pinned && is_fresh()).then(|| value.as_tensor()).flatten();
+        kept.filter(Tensor::requires_grad)
+            .map_or(Ok(value), |tensor| Ok(Value::from(&tensor.f_mul_scalar(1)?)))
+    }
+
     fn store(&self, frame: &mut Frame, port: OutPort, value: Value) -> Result<()> {
         frame.values.insert(port, self.hooks.apply(InsertionPoint::Output(port), value)?);
         Ok(())
@@ -167,7 +177,7 @@ impl<'a> Executor<'a> {
             _ => {
                 let outputs = self.evaluate(frame, id, inputs)?;
                 for (port, value) in self.graph.output_ports(id).zip(outputs) {
-                    self.store(frame, port, value)?;
+                    self.store(frame, port, self.writable(port, value)?)?;
                 }
             }
         }

@@ -2,8 +2,10 @@
 
 mod executor;
 mod hooks;
+mod layout;
 #[cfg(test)]
 mod tests;
 
 pub(crate) use executor::{Executor, Frame};
 pub(crate) use hooks::{Hooks, InsertionPoint};
+pub(crate) use layout::prefer_channels_last;

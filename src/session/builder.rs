@@ -74,7 +74,8 @@ impl<'a> SessionBuilder<'a> {
     }
 
     /// Has [`Self::build`] train on `data`: on its labels, or else to imitate the float model.
-    /// That reseeds libtorch's random generator at every step.
+    /// That reseeds libtorch's random generator at every step, and has glibc's allocator keep
+    /// freed memory until it ends.
     pub fn training_data(self, data: Dataset) -> Self {
         Self { training_data: Some(data), ..self }
     }
@@ -171,7 +172,10 @@ impl<'a> SessionBuilder<'a> {
             course,
             variables: Variables::new(model.device),
             step: 0,
-            distillation: self.config.distillation().or(lacks_labels.then(Distillation::default)),
+            distillation: self
+                .config
+                .distillation()
+                .or(lacks_labels.then_some(Distillation::WITHOUT_LABELS)),
             distillation_loss: None,
             identity: Identity::new(&model.path, settings),
             history: Vec::new(),
@@ -199,7 +203,7 @@ fn require_faithful(model: &Model, graph: &Graph, method: &Method, feed: &Feed) 
         return Ok(());
     }
     let (batch, hooks, mut comparison) =
-        (feed.batch_of(0, 1), Hooks::default(), Comparison::default());
+        (feed.batch_of(0, 1), Hooks::default(), Comparison::new(graph));
     let expected = model.module.call(&method.signature.name, feed.call(batch)?)?;
     let found = Executor::new(graph, method.body, model.device, &hooks).run(feed.call(batch)?)?;
     match comparison.add(&expected, &found).and_then(|()| comparison.judge(None)) {

@@ -57,7 +57,10 @@ impl<'a> EvaluationBuilder<'a> {
         let feed = self.model.feed(self.data, self.batch_size)?;
         let reference = self.reference.map(Model::scored).transpose()?;
         let evaluation = self.model.scored()?.score(reference, &feed, &self.progress)?;
-        if evaluation.accuracy.is_none() && evaluation.snr_db.is_none() {
+        if reference.is_some() && evaluation.snr_db.is_none() {
+            return Err(Error::Model("the two models' outputs differ in shape".to_owned()));
+        }
+        if evaluation.accuracy.is_none() && reference.is_none() {
             return Err(Error::Data(format!(
                 "{}: there is nothing to score; give it integer `labels`, one per row of the output, or use --against",
                 feed.origin()

@@ -26,7 +26,7 @@ use crate::error::{Error, Result};
 use crate::export::Export;
 use crate::graph::{Graph, Method};
 use crate::libtorch::{Argument, Module, Value};
-use crate::runtime::{Executor, Hooks};
+use crate::runtime::{Executor, Hooks, prefer_channels_last};
 use crate::summary::{EpochReport, Reporter};
 use feeds::Feeds;
 use std::borrow::Borrow;
@@ -129,6 +129,9 @@ impl Session {
     fn simulate(&self, arguments: Vec<Value>, mode: Mode) -> Result<Value> {
         let mut hooks = Hooks::default();
         hooks.is_training = mode == Mode::Train;
+        if hooks.is_training && self.device == Device::Cpu {
+            prefer_channels_last(&self.graph, self.method.body, &mut hooks);
+        }
         self.algorithms.iter().for_each(|algorithm| algorithm.attach(&mut hooks));
         Executor::new(&self.graph, self.method.body, self.device, &hooks).run(arguments)
     }

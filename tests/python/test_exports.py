@@ -148,3 +148,37 @@ def test_eight_bit_weights_get_a_warning_where_they_overflow(press, monkeypatch)
     press.save(model, images(256)).compress({**INT8, "overflow_fix": "disable"})
     assert "no VNNI" in press.stderr
     assert press.report["verification"]["floor_db"] is None
+
+
+class Selecting(Cnn):
+    def forward(self, x):
+        scores = super().forward(x).sigmoid()
+        return scores[scores > 0.5]
+
+
+class Segmenting(Cnn):
+    def forward(self, x):
+        return nn.functional.interpolate(
+            super().forward(x), scale_factor=8, mode="bilinear"
+        ).argmax(1)
+
+
+@pytest.mark.parametrize("export", ["cpu", "portable"])
+def test_outputs_that_rounding_can_tip_pass_verification(press, export):
+    model, x = Selecting(a=block(32, 32)).eval(), torch.randn(4, 3, 48, 48)
+    result = press.save(model, images(3, 48, 48), samples=8).compress(INT8, "--export", export)
+    assert len(result(x)) == pytest.approx(len(model(x)), rel=0.02)
+    model = Segmenting(a=block(32, 32)).eval()
+    result = press.save(model, images(3, 48, 48), samples=8).compress(INT8, "--export", export)
+    assert (result(x) == model(x)).float().mean() > 0.95
+
+
+class Context(Cnn):
+    def body(self, y):
+        return (self.a(y) + self.b(nn.functional.adaptive_avg_pool2d(y, 1))).relu()
+
+
+def test_an_add_that_broadcasts_only_at_other_sizes_is_not_fused(press):
+    model = Context(a=nn.Conv2d(32, 32, 1), b=nn.Conv2d(32, 32, 1)).eval()
+    result = press.save(model, images(3, 1, 1), samples=256).compress(INT8)
+    assert result(torch.randn(2, 3, 4, 4)).shape == (2, 10, 4, 4)

@@ -127,3 +127,19 @@ def test_a_batch_size_baked_in_by_tracing_is_found(press):
     assert press.report["evaluation"]["samples"] == 9
     x = torch.randn(2, 32)
     assert decibels(result(x), model(x)) > 20
+
+
+class AlwaysDrops(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.Sequential(nn.Linear(8, 64), nn.BatchNorm1d(64))
+
+    def forward(self, x):
+        return nn.functional.dropout(self.layers(x), training=True)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_dropout_that_is_on_in_eval_mode_stays_on(press):
+    result = press.save(AlwaysDrops().eval(), images(8)).compress([])
+    assert "training mode" not in press.stderr
+    assert (result(torch.randn(64, 8)) == 0).float().mean() > 0.4

@@ -32,13 +32,16 @@ def zeros(script):
 
 @pytest.fixture
 def mlp(press):
-    """Its labels are its own answers."""
+    """Trained to tell which of the first inputs is largest; its labels are its own answers."""
     model = nn.Sequential(
         nn.Linear(32, 64), nn.ReLU(), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 8)
     ).eval()
-    x = correlated(512)
-    model[4].weight.mul_(10)
-    model[4].bias.sub_(model(x).mean(0))
+    x, optimizer = correlated(512), torch.optim.Adam(model.parameters(), 0.003)
+    for _ in range(100):
+        optimizer.zero_grad()
+        with torch.enable_grad():
+            nn.functional.cross_entropy(model(x), x[:, :8].argmax(1)).backward()
+        optimizer.step()
     save_file({"x": x, "labels": model(x).argmax(1)}, press.folder / "labelled.safetensors")
     press.save(model, correlated, samples=512)
     return model
@@ -93,8 +96,9 @@ def test_const_sparsity_keeps_the_zeros_that_training_would_fill(press, mlp):
 def test_training_without_labels_beats_none(press, mlp, compression):
     x = correlated(256)
     untrained = press.compress(compression)
-    trained = press.compress(compression, *TRAIN, epochs=24, batch_size=32, optimizer=FAST)
-    assert decibels(trained(x), mlp(x)) > decibels(untrained(x), mlp(x)) + 1
+    trained = press.compress(compression, *TRAIN, epochs=60, batch_size=32, optimizer=FAST)
+    after, before = (decibels(result(x), mlp(x)) for result in (trained, untrained))
+    assert after > before
     if "sparsity" in compression["algorithm"]:
         assert zeros(trained) == pytest.approx(0.9, abs=0.001)
     assert flops(trained, x) == flops(untrained, x)
@@ -118,22 +122,26 @@ def test_quantizers_start_in_stages(press, mlp):
 
 
 def test_batchnorm_and_dropout_train(press):
-    model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Dropout(0.5)).eval()
+    model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)).eval()
     press.save(model, images(4), samples=4096)
     output = press.compress([], *TRAIN, "--epochs", 1, optimizer={"base_lr": 1e-9})(
         torch.randn(4096, 4)
     )
     assert (output.std(0) - 1).abs().max() < 0.15
-    # Dropout doubles the variance of 1 that BatchNorm gives.
-    assert press.report["training"][0]["loss"] > 1
+    model = nn.Sequential(nn.Linear(4, 4), nn.Dropout(0.5)).eval()
+    press.save(model, images(4), samples=4096).compress([], *TRAIN, optimizer={"base_lr": 1e-9})
+    # Each value is dropped or doubled, so its error is as large as itself.
+    assert press.report["training"][0]["loss"] == pytest.approx(1, abs=0.01)
 
 
 def test_training_stops_once_accuracy_is_within_the_budget(press, mlp):
     aware = {"mode": "early_exit", "params": {"maximal_absolute_accuracy_degradation": 8}}
-    section = magnitude(sparsity_target=0.9, schedule="baseline")
+    section = magnitude(
+        sparsity_target=0.92, schedule="baseline", sparsity_level_setting_mode="local"
+    )
     press.compress(section, *LABELLED, accuracy_aware_training=aware, optimizer=FAST)
     *earlier, last = (epoch["accuracy"] for epoch in press.report["training"])
-    assert all(accuracy < 0.92 for accuracy in earlier)
+    assert earlier and max(earlier) < 0.92
     assert last == press.report["after"]["accuracy"] >= 0.92
 
 

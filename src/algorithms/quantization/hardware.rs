@@ -53,7 +53,8 @@ impl TargetDevice {
         if widths.contains(&format.bits) && (per_channel || !format.per_channel) {
             return Ok(());
         }
-        let device = format!("{:?}", device.unwrap_or(Self::Any)).to_uppercase();
+        let device =
+            device.map_or("by default".to_owned(), |device| format!("{device:?}").to_uppercase());
         Err(format!(
             "target_device {device} does not allow {format} {}; TRIAL allows any",
             role.label()

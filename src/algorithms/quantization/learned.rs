@@ -6,6 +6,7 @@ use super::activations::Grid;
 use super::levels::Levels;
 use crate::algorithms::training::{Learning, Variables};
 use crate::error::Result;
+use crate::ops::Op;
 use tch::{Device, Kind, Tensor};
 
 pub(super) struct Registry<'a> {
@@ -115,6 +116,9 @@ impl LearnedGrid {
                 self.max_code,
                 1.0,
             )?,
+            None if x.device() == Device::Cpu => {
+                self.compose(x, &scales.f_squeeze()?, &zero_points.f_squeeze()?)?
+            }
             None => x.f_internal_fake_quantize_learnable_per_tensor_affine(
                 &scales,
                 &zero_points,
@@ -125,6 +129,20 @@ impl LearnedGrid {
         })
     }
 
+    /// libtorch's own operator is not vectorised on the CPU, and takes three times as long.
+    fn compose(&self, x: &Tensor, scale: &Tensor, zero_point: &Tensor) -> Result<Tensor> {
+        let mut codes = x.f_mul(&scale.f_reciprocal()?)?;
+        let is_shifted = self.shift.is_some() || zero_point.f_double_value(&[])? != 0.0;
+        if is_shifted {
+            codes = codes.f_add_(zero_point)?;
+        }
+        let clamp = Op::find("aten::hardtanh")?;
+        codes = clamp.call(vec![(&codes).into(), 0.into(), self.max_code.into()])?.tensor()?;
+        // In place and out of autograd's sight, which makes its gradient that of the identity.
+        drop(codes.f_data()?.f_round_()?);
+        Ok(if is_shifted { codes.f_sub_(zero_point)? } else { codes }.f_mul(scale)?)
+    }
+
     pub fn grid(&self) -> Result<Grid> {
         let [scale, zero_points] = self.scales_and_zero_points()?;
         let low = zero_points.f_neg()?;
@@ -132,5 +150,33 @@ impl LearnedGrid {
             &Levels { scale, high: low.f_add_scalar(self.max_code)?, low },
             self.max_code.count_ones(),
         )
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::{decibels, noise, seeded};
+    use proptest::prelude::*;
+
+    proptest! {
+        #![proptest_config(seeded(24))]
+        #[test]
+        fn values_and_gradients_are_those_of_learned_step_size(seed in 0u64..1000, zero_point in 1i64..15) {
+            let leaf = |tensor: Tensor| tensor.set_requires_grad(true);
+            let (x, upstream) = (leaf(noise(&[200], seed)), noise(&[200], seed + 1));
+            let [scale, zero] = [0.125, zero_point as f32].map(|value| leaf(Tensor::from(value)));
+            let steps = &x / &scale + &zero;
+            let clamped = steps.clamp(0, 15);
+            let naive = (&clamped + (clamped.round() - &clamped).detach() - &zero) * &scale;
+
+            let unused = || Tensor::from(0f32);
+            let grid = LearnedGrid { scales: unused(), zero_points: unused(), max_code: 15, log_gain: unused(), shift: None };
+            let found = grid.compose(&x, &scale, &zero).unwrap();
+            prop_assert!(found.equal(&x.fake_quantize_per_tensor_affine(0.125, zero_point, 0, 15)));
+            let [own, expected] = [found, naive].map(|y| Tensor::run_backward(&[y.dot(&upstream)], &[&x, &scale, &zero], false, false));
+            let flat = |all: &[Tensor]| Tensor::hstack(all);
+            prop_assert!(decibels(&flat(&own), &flat(&expected)) > 70.0);
+        }
     }
 }

@@ -189,11 +189,7 @@ fn post_operation(activation: Option<(&Node, Activation)>) -> [Operand; 3] {
 /// Whether this CPU's kernels add the largest codes without saturating.
 pub(in crate::export) fn sums_are_exact() -> Result<bool> {
     const WIDTH: i64 = 64;
-    let call = |name: &str, inputs: Vec<Value>| -> Result<Value> {
-        let op = crate::ops::Op::find(name)?;
-        let results = op.schema().map(|schema| schema.call(inputs)).transpose()?;
-        Ok(results.into_iter().flatten().next().unwrap_or_else(Value::none))
-    };
+    let call = |name: &str, inputs| crate::ops::Op::find(name)?.call(inputs);
     let filled = |shape: &[i64], value: i64, kind| {
         Tensor::f_full(shape, value, (kind, Device::Cpu)).map(|t| Value::from(&t))
     };

@@ -8,6 +8,7 @@ use crate::config::{AccuracyAware, AccuracyMode, OptimizerOptions};
 use crate::data::{Feed, Step};
 use crate::encoding::fresh_copy;
 use crate::error::{Error, Result};
+use crate::libtorch::KeepMemory;
 use crate::session::evaluation::score;
 use crate::session::{Mode, Session};
 use crate::summary::{EpochReport, Evaluation};
@@ -63,6 +64,7 @@ impl Run {
             saved_at: Instant::now(),
         };
         trainer.start()?;
+        let _guard = KeepMemory::start();
         while !trainer.state.is_stopped && (trainer.state.history.len() as u64) < self.epochs {
             trainer.train_epoch()?;
             trainer.close_epoch()?;

@@ -1,0 +1,33 @@
+//! How the allocator under libtorch treats large tensors.
+
+/// While this lives, freed memory stays with the process. glibc otherwise gives every large tensor
+/// fresh pages, and a training step spends a third of its time faulting them in.
+pub(crate) struct KeepMemory(());
+
+impl KeepMemory {
+    pub fn start() -> Self {
+        tune(0, i32::MAX);
+        Self(())
+    }
+}
+
+impl Drop for KeepMemory {
+    /// Back to the limits that glibc reaches by itself in a program with large tensors.
+    fn drop(&mut self) {
+        tune(65_536, 64 << 20);
+    }
+}
+
+#[cfg(all(target_os = "linux", target_env = "gnu"))]
+fn tune(most_mappings: i32, most_spare_bytes: i32) {
+    // SAFETY: these take plain numbers, and lock the allocator themselves.
+    unsafe {
+        libc::mallopt(libc::M_MMAP_MAX, most_mappings);
+        libc::mallopt(libc::M_MMAP_THRESHOLD, 32 << 20);
+        libc::mallopt(libc::M_TRIM_THRESHOLD, most_spare_bytes);
+        libc::malloc_trim(0);
+    }
+}
+
+#[cfg(not(all(target_os = "linux", target_env = "gnu")))]
+fn tune(_: i32, _: i32) {}
