@@ -5,6 +5,7 @@ includes reading the data.
 """
 
 import itertools
+import json
 import statistics
 import subprocess
 import tempfile
@@ -26,9 +27,8 @@ BATCH_SIZE, STEPS, ROUNDS = 16, 4, 2
 def our_steps(binary: Path, model: Path, data: Path) -> list[float]:
     """Each epoch is one step. The run is ended once they are timed."""
     config = data.with_suffix(".json")
-    config.write_text(
-        '{"compression": {"algorithm": "quantization", "preset": "mixed", "weight_rounding": "nearest"}}'
-    )
+    int8 = {"algorithm": "quantization", "preset": "mixed", "weight_rounding": "nearest"}
+    config.write_text(json.dumps({"compression": int8}))
     command = [
         str(part) for part in (binary, "compress", model, "--train", data, "--config", config)
     ]

@@ -1,7 +1,6 @@
 """What the benchmark scripts share: running tchpress, scoring and timing files, printing tables."""
 
 import argparse
-import os
 import re
 import statistics
 import subprocess
@@ -50,7 +49,7 @@ def compress(binary: Path, folder: Path, output: Path, *flags: str) -> Cost:
     command = [binary, "compress", folder / "model.pt", "--data", data, "-o", output, *flags]
     began = time.perf_counter()
     # A child starts with its parent's peak, so the peak is read from the child's own record.
-    with subprocess.Popen([os.fspath(part) for part in command], stdout=subprocess.DEVNULL) as run:
+    with subprocess.Popen([str(part) for part in command], stdout=subprocess.DEVNULL) as run:
         peak = 0
         while run.poll() is None:
             found = re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{run.pid}/status").read_text())

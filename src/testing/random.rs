@@ -104,8 +104,11 @@ impl Blueprint {
             }
             15 => {
                 let constant = net.weight(&per_channel);
-                let constant =
-                    if pick % 3 == 0 { net.call("aten::tanh", [constant]) } else { constant };
+                let constant = if pick.is_multiple_of(3) {
+                    net.call("aten::tanh", [constant])
+                } else {
+                    constant
+                };
                 net.call(["aten::mul.Tensor", "aten::add.Tensor"][pick % 2], [input, constant])
             }
             16 => {

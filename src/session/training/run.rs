@@ -89,6 +89,9 @@ impl Trainer<'_> {
             }
             let best = self.best.iter().map(|(name, tensor)| (name.clone(), tensor));
             checkpoint.restore(self.optimizer.state().chain(best), folder)?;
+            // Back to where the last step left the algorithms.
+            self.session.set_step(checkpoint.step.saturating_sub(1))?;
+            self.session.step = checkpoint.step;
             tracing::info!("resuming from step {} in {}", checkpoint.step, folder.display());
             return Ok(());
         }

@@ -40,6 +40,9 @@ enum Place {
     Piece(usize),
 }
 
+/// Where a channel lies, and how many times.
+type Places = Vec<(Place, usize)>;
+
 pub(super) fn gather(
     graph: &Graph,
     layers: &[TrackedLayer],
@@ -51,14 +54,13 @@ pub(super) fn gather(
     let consumers = layers.iter().enumerate().filter(|(_, layer)| layer.is_consumer());
     let inputs = consumers.map(|(at, layer)| (Place::Input(at), &layer.inputs));
     let pieces = pieces.iter().enumerate().map(|(at, piece)| (Place::Piece(at), piece));
-    let mut places: IndexMap<Channel, Vec<(Place, usize)>> = IndexMap::new();
+    let mut places: IndexMap<Channel, Places> = IndexMap::new();
     for (place, channels) in outputs.chain(inputs).chain(pieces) {
         for channel in channels {
-            match places.entry(*channel).or_default() {
-                own if own.last().is_some_and(|(last, _)| *last == place) => {
-                    own.last_mut().into_iter().for_each(|(_, times)| *times += 1)
-                }
-                own => own.push((place, 1)),
+            let own = places.entry(*channel).or_default();
+            match own.last_mut() {
+                Some((last, times)) if *last == place => *times += 1,
+                _ => own.push((place, 1)),
             }
         }
     }
@@ -73,7 +75,7 @@ pub(super) fn gather(
             norms.entry(*channel).or_default().insert(edit.port.node);
         }
     }
-    let cluster = |((places, _), channels): ((Vec<(Place, usize)>, bool), Vec<Channel>)| {
+    let cluster = |((places, _), channels): ((Places, bool), Vec<Channel>)| {
         let mut cluster = Cluster {
             producers: Vec::new(),
             consumers: Vec::new(),

@@ -1,7 +1,7 @@
 //! Channels through operators that only move values.
 
 use super::operators::{COMPUTED, axis_argument};
-use super::{Change, Channel, DryRun, Stop, Track};
+use super::{Change, Channel, DryRun, Edit, Stop, Track};
 use crate::graph::{InPort, Node, NodeId, OutPort};
 use crate::libtorch::Literal;
 
@@ -87,12 +87,14 @@ impl DryRun<'_> {
         let up_to_end =
             if node.op.name() == "aten::narrow" { inside } else { &track.channels[..end] };
         for (index, channels) in [(2, &track.channels[..start]), (3, up_to_end)] {
-            self.edit(InPort { node: id, index }, channels, Change::Count);
             // A negative bound counts from the end, so any removal moves it.
-            self.edits
-                .last_mut()
-                .into_iter()
-                .for_each(|edit| edit.counted.clone_from(&track.channels));
+            let (port, counted) = (InPort { node: id, index }, track.channels.clone());
+            self.edits.push(Edit {
+                port,
+                channels: channels.to_vec(),
+                counted,
+                change: Change::Count,
+            });
         }
         self.pieces.push(inside.to_vec());
         self.set_track(output, Track { axis, channels: inside.to_vec() });
