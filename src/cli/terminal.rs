@@ -35,10 +35,11 @@ impl Terminal {
         let terminal = self.clone();
         move |Progress { stage, done, total, .. }| {
             if done == 0 {
-                terminal.set_template("{msg:18} [{bar:30}] {pos}/{len} {elapsed}");
                 terminal.bar.reset();
                 terminal.bar.set_length(total as u64);
                 terminal.bar.set_message(stage);
+                terminal.set_template("{msg:19} [{bar:30}] {pos}/{len} {elapsed}");
+                terminal.bar.force_draw();
             }
             terminal.bar.set_position(done as u64);
         }
