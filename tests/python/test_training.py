@@ -188,3 +188,12 @@ def test_awkward_models_train_with_everything_at_once(press, name):
     )
     assert decibels(result(x), model(x)) > 0
     assert press.report["after"]["flops"] < press.report["before"]["flops"] or case.cost == 1
+
+
+def test_a_plateau_counts_only_the_epochs_that_are_validated(press, mlp):
+    params = {"maximal_absolute_accuracy_degradation": -1, "validate_every_n_epochs": 2}
+    still = {"base_lr": 1e-9, "schedule_type": "plateau", "schedule_params": {"patience": 0}}
+    aware = {"mode": "early_exit", "params": params}
+    press.compress([], *LABELLED, "--epochs", 5, accuracy_aware_training=aware, optimizer=still)
+    rates = [epoch["learning_rate"] for epoch in press.report["training"]]
+    assert rates == pytest.approx([1e-9] * 4 + [1e-10], abs=0)

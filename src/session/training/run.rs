@@ -172,10 +172,11 @@ impl Trainer<'_> {
         tracing::info!("{report}");
         self.state.history.push(report);
         // Without validation, the loss in decibels stands in, so that one threshold suits both.
-        self.state.plateau.record(
-            score.or(snr_db).unwrap_or(-10.0 * loss.max(1e-30).log10()),
-            run.optimizer.schedule_params,
-        );
+        let stand_in =
+            self.session.feeds.validation.is_none().then(|| -10.0 * loss.max(1e-30).log10());
+        if let Some(standing) = score.or(snr_db).or(stand_in) {
+            self.state.plateau.record(standing, run.optimizer.schedule_params);
+        }
         run.accuracy_aware.zip(score).map_or(Ok(()), |(options, score)| self.steer(options, score))
     }
 
