@@ -33,7 +33,7 @@ def compare(name: str, binary: Path, folder: Path, scratch: Path) -> list[float]
     write_torch_ao(name, folder, files["torch.ao"])
     data = Validation(folder)
     timings = [
-        latencies(list(files.values()), data.images[:size], rounds)
+        latencies(list(files.values()), data.first(size), rounds)
         for size, rounds in ROUNDS_BY_BATCH_SIZE.items()
     ]
     for index, (tool, file) in enumerate(files.items()):

@@ -22,7 +22,7 @@ def compare(name: str, binary: Path, folder: Path, scratch: Path) -> None:
         )
         reports.append(json.loads((scratch / "report.json").read_text()))
     data = Validation(folder)
-    timings = latencies(files, data.images[:BATCH_SIZE], ROUNDS)
+    timings = latencies(files, data.first(BATCH_SIZE), ROUNDS)
     for label, file, report, cost, timing in zip(
         plans, files, reports, costs, timings, strict=True
     ):

@@ -1,6 +1,7 @@
 """What the benchmark scripts share: running tchpress, scoring and timing files, printing tables."""
 
 import argparse
+import json
 import re
 import statistics
 import subprocess
@@ -23,12 +24,14 @@ class Cost:
     peak_bytes: int
 
 
-def start(description: str | None) -> argparse.Namespace:
+def start(
+    description: str | None, models: Sequence[str] = ("resnet18", "resnet50")
+) -> argparse.Namespace:
     """Reads the command line, and prints the machine that the figures are for."""
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("binary", type=Path, help="a release build of tchpress")
     parser.add_argument("workloads", type=Path, help="the folder that workloads.py wrote")
-    parser.add_argument("--models", nargs="+", default=["resnet18", "resnet50"])
+    parser.add_argument("--models", nargs="+", default=models, choices=models)
     options = parser.parse_args()
     describe_machine()
     return options
@@ -44,9 +47,9 @@ def describe_machine() -> None:
     print(f"{name}, {vnni} VNNI, {torch.get_num_threads()} threads, torch {torch.__version__}\n")
 
 
-def compress(binary: Path, folder: Path, output: Path, *flags: str) -> Cost:
-    data = folder / "calibration.safetensors"
-    command = [binary, "compress", folder / "model.pt", "--data", data, "-o", output, *flags]
+def compress(binary: Path, folder: Path, output: Path, *flags: str, has_data: bool = True) -> Cost:
+    data = ["--data", folder / "calibration.safetensors"] if has_data else []
+    command = [binary, "compress", folder / "model.pt", *data, "-o", output, *flags]
     began = time.perf_counter()
     # A child starts with its parent's peak, so the peak is read from the child's own record.
     with subprocess.Popen([str(part) for part in command], stdout=subprocess.DEVNULL) as run:
@@ -60,17 +63,34 @@ def compress(binary: Path, folder: Path, output: Path, *flags: str) -> Cost:
     return Cost(time.perf_counter() - began, peak)
 
 
+def outputs(file: Path, inputs: dict[str, Tensor]) -> Tensor:
+    model = torch.jit.load(file)
+    batches = zip(*(tensor.split(8) for tensor in inputs.values()), strict=True)
+    return torch.cat([model(**dict(zip(inputs, batch, strict=True))) for batch in batches])
+
+
+def config_flags(folder: Path, compression: object) -> list[str]:
+    (folder / "config.json").write_text(json.dumps({"compression": compression}))
+    return ["--config", str(folder / "config.json")]
+
+
+def share_of_size(file: Path, folder: Path) -> str:
+    return f"{file.stat().st_size / (folder / 'model.pt').stat().st_size:.1%}"
+
+
 class Validation:
     """A workload's validation set, and the float model's answers on it."""
 
     def __init__(self, folder: Path) -> None:
         tensors = load_file(folder / "validation.safetensors")
-        self.images, self.labels = tensors["x"], tensors["labels"]
+        self.labels, self.inputs = tensors.pop("labels"), tensors
         self.reference = self.answers(folder / "model.pt")
 
+    def first(self, count: int) -> dict[str, Tensor]:
+        return {name: tensor[:count] for name, tensor in self.inputs.items()}
+
     def answers(self, file: Path) -> Tensor:
-        model = torch.jit.load(file)
-        return torch.cat([model(x) for x in self.images.split(8)]).log_softmax(1)
+        return outputs(file, self.inputs).log_softmax(1)
 
     def top1(self, answers: Tensor) -> float:
         return (answers.argmax(1) == self.labels).float().mean().item()
@@ -79,14 +99,14 @@ class Validation:
         return (self.reference.exp() * (self.reference - answers)).sum(1).mean().item()
 
 
-def latencies(files: Sequence[Path], x: Tensor, rounds: int) -> list[float]:
+def latencies(files: Sequence[Path], inputs: dict[str, Tensor], rounds: int) -> list[float]:
     """Median milliseconds. The files take turns, so that a change in load meets all alike."""
     models = [torch.jit.load(file) for file in files]
     times: list[list[float]] = [[] for _ in models]
     for _ in range(WARM_UP_CALLS + rounds):
         for model, own in zip(models, times, strict=True):
             began = time.perf_counter()
-            model(x)
+            model(**inputs)
             own.append(time.perf_counter() - began)
     return [1000 * statistics.median(own[WARM_UP_CALLS:]) for own in times]
 

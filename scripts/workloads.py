@@ -3,11 +3,15 @@
     python scripts/workloads.py DATA OUT [NAME ...]
 
 DATA/imagenet-sample/{calibration,validation} hold 224x224 JPEG files, each named by its class.
+DATA/sst2/{train,dev}.tsv hold a sentence and its label in each line, and
+DATA/wikitext2/{valid,test}.txt plain text.
 Each workload becomes OUT/NAME/{model.pt,calibration.safetensors,validation.safetensors}.
 """
 
 import argparse
 import warnings
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -15,8 +19,9 @@ import timm
 import torch
 from PIL import Image
 from safetensors.torch import save_file
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
-WORKLOADS = {"resnet18": "resnet18.a1_in1k", "resnet50": "resnet50.a1_in1k"}
+IMAGE_MODELS = {"resnet18": "resnet18.a1_in1k", "resnet50": "resnet50.a1_in1k"}
 Samples = dict[str, torch.Tensor]
 Workload = tuple[torch.nn.Module, Samples, Samples]
 
@@ -29,12 +34,71 @@ def images(folder: Path) -> Samples:
 
 
 def pretrained(name: str) -> torch.nn.Module:
-    return timm.create_model(WORKLOADS[name], pretrained=True).eval()
+    return timm.create_model(IMAGE_MODELS[name], pretrained=True).eval()
 
 
 def image_classifier(name: str, data: Path) -> Workload:
     root = data / "imagenet-sample"
     return pretrained(name), images(root / "calibration"), images(root / "validation")
+
+
+class TextClassifier(torch.nn.Module):
+    def __init__(self, model: torch.nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, input_ids: torch.Tensor, attention_mask: torch.Tensor) -> torch.Tensor:
+        return self.model(input_ids=input_ids, attention_mask=attention_mask).logits
+
+
+def distilbert(data: Path) -> Workload:
+    name = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+    tokenizer = AutoTokenizer.from_pretrained(name)
+
+    def sentences(file: str, rows: slice) -> Samples:
+        lines = (data / "sst2" / file).read_text().splitlines()[rows]
+        text, labels = zip(*(line.split("\t") for line in lines), strict=True)
+        encoded = tokenizer(
+            list(text), padding="max_length", max_length=64, truncation=True, return_tensors="pt"
+        )
+        return {
+            "input_ids": encoded.input_ids,
+            "attention_mask": encoded.attention_mask,
+            "labels": torch.tensor([int(label) for label in labels]),
+        }
+
+    model = TextClassifier(AutoModelForSequenceClassification.from_pretrained(name))
+    return model, sentences("train.tsv", slice(0, 6800, 34)), sentences("dev.tsv", slice(None))
+
+
+class LanguageModel(torch.nn.Module):
+    def __init__(self, model: torch.nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, input_ids: torch.Tensor) -> torch.Tensor:
+        return self.model(input_ids=input_ids, use_cache=False).logits
+
+
+def language_model(name: str, data: Path) -> Workload:
+    """Windows of 128 tokens; `labels` holds each position's next token."""
+    tokenizer = AutoTokenizer.from_pretrained(name)
+
+    def windows(file: str, count: int) -> Samples:
+        ids = tokenizer((data / "wikitext2" / file).read_text(), return_tensors="pt").input_ids[0]
+        rows = ids[: count * 129].view(count, 129)
+        return {"input_ids": rows[:, :-1], "labels": rows[:, 1:]}
+
+    model = LanguageModel(AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32))
+    return model, windows("valid.txt", 128), windows("test.txt", 64)
+
+
+WORKLOADS: dict[str, Callable[[Path], Workload]] = {
+    **{name: partial(image_classifier, name) for name in IMAGE_MODELS},
+    "distilbert": distilbert,
+    "distilgpt2": partial(language_model, "distilbert/distilgpt2"),
+    "smollm2": partial(language_model, "HuggingFaceTB/SmolLM2-135M-Instruct"),
+}
 
 
 def arguments(samples: Samples, rows: slice) -> tuple[torch.Tensor, ...]:
@@ -57,7 +121,7 @@ def main() -> None:
     parser.add_argument("names", nargs="*", default=list(WORKLOADS))
     options = parser.parse_args()
     for name in options.names:
-        write(image_classifier(name, options.data), options.out / name)
+        write(WORKLOADS[name](options.data), options.out / name)
 
 
 if __name__ == "__main__":
