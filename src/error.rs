@@ -80,6 +80,13 @@ impl From<tch::TchError> for Error {
     }
 }
 
+/// The first of the faults that holds.
+pub(crate) fn first_fault<'a>(
+    faults: impl IntoIterator<Item = (bool, &'a str)>,
+) -> Result<(), String> {
+    faults.into_iter().find(|(holds, _)| *holds).map_or(Ok(()), |(_, fault)| Err(fault.to_owned()))
+}
+
 /// `; did you mean `x`?` if one of `known` is close to `word`, else nothing.
 pub(crate) fn suggestion<'a>(word: &str, known: impl IntoIterator<Item = &'a str>) -> String {
     known

@@ -38,10 +38,13 @@ mod summary;
 mod testing;
 mod views;
 
+pub use algorithms::weight_compression::{LayerInfo, WeightCompression};
 pub use config::Config;
 pub use data::Dataset;
+pub use encoding::Fragment;
 pub use error::{Error, Result};
 pub use export::Export;
+pub use rewrite::{Found, Metadata, Pattern, Replacement, Transform};
 pub use session::{
     BenchmarkBuilder, Compressed, EvaluationBuilder, Mode, Model, Session, SessionBuilder,
 };

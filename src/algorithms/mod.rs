@@ -1,13 +1,18 @@
 //! The ways of compressing a model, and what they share.
 
+pub(crate) mod clustering;
+pub(crate) mod constraints;
 pub(crate) mod distillation;
 mod fitting;
+pub(crate) mod low_rank;
 mod one_or_many;
 pub(crate) mod pruning;
 pub(crate) mod quantization;
 mod scopes;
+mod selection;
 pub(crate) mod sparsity;
 pub(crate) mod training;
+pub(crate) mod weight_compression;
 
 pub(crate) use one_or_many::OneOrMany;
 
@@ -21,13 +26,18 @@ use training::{Course, Pace, Variables};
 
 /// The session calls each phase on every algorithm before it moves to the next phase.
 pub(crate) trait Algorithm: Send {
+    /// As a config spells it; empty for one that no config lists.
+    fn name(&self) -> &str;
+
     /// Changes the graph while it is still float.
     fn restructure(&mut self, _graph: &mut Graph, _context: &Context) -> Result<()> {
         Ok(())
     }
 
     /// Decides where to act, without reading weights or data.
-    fn place(&mut self, graph: &Graph, context: &Context) -> Result<()>;
+    fn place(&mut self, _graph: &Graph, _context: &Context) -> Result<()> {
+        Ok(())
+    }
 
     /// Sets ranges and weights from the calibration data.
     fn fit(&mut self, _graph: &mut Graph, _context: &Context) -> Result<()> {
@@ -37,13 +47,27 @@ pub(crate) trait Algorithm: Send {
     /// Registers all that will change in training. The graph's weights are variables by now.
     fn start_training(
         &mut self,
-        graph: &Graph,
-        context: &Context,
-        variables: &mut Variables,
-    ) -> Result<()>;
+        _graph: &Graph,
+        _context: &Context,
+        _variables: &mut Variables,
+    ) -> Result<()> {
+        Ok(())
+    }
 
     /// Follows the schedule to `step`, which may lie anywhere.
-    fn advance(&mut self, graph: &Graph, context: &Context, step: u64) -> Result<()>;
+    fn advance(&mut self, _graph: &Graph, _context: &Context, _step: u64) -> Result<()> {
+        Ok(())
+    }
+
+    /// Makes its present result final while training goes on. `earlier` are the hooks before its own.
+    fn release(
+        &mut self,
+        _graph: &mut Graph,
+        _earlier: &Hooks,
+        variables: &mut Variables,
+    ) -> Result<()> {
+        variables.freeze(Variables::owned_by(self.name()))
+    }
 
     /// The schedule of its level, in training.
     fn pace(&mut self) -> Option<&mut Pace> {
@@ -82,7 +106,7 @@ pub(crate) trait Algorithm: Send {
         Ok(())
     }
 
-    fn describe(&self, graph: &Graph, plan: &mut Plan);
+    fn describe(&self, _graph: &Graph, _plan: &mut Plan) {}
 }
 
 pub(crate) struct Context<'a> {

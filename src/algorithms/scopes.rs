@@ -1,12 +1,15 @@
 //! Naming nodes in a config.
 
-use super::OneOrMany;
+use super::{Context, OneOrMany};
 use crate::error::{Error, Result, suggestion};
 use crate::graph::Graph;
 use crate::runtime::InsertionPoint;
 use regex::Regex;
 use serde::{Deserialize, Serialize};
 use std::sync::LazyLock;
+
+/// Ends the name of the first of the two layers that one is split into. It is in that one's scopes.
+pub(super) const FACTOR_SUFFIX: &str = "/factor";
 
 /// A whole name, or `{re}` and an unanchored regex.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -26,7 +29,10 @@ impl Scope {
         let name = if self.names_a_quantizer() { name } else { node };
         let matches =
             |name: &str| self.regex.as_ref().map_or(self.text == name, |re| re.is_match(name));
-        matches(name) || matches(&nncf_spelling(name))
+        let whole = node
+            .strip_suffix(FACTOR_SUFFIX)
+            .map_or(name.to_owned(), |own| name.replacen(node, own, 1));
+        matches(name) || matches(&whole) || matches(&nncf_spelling(&whole))
     }
 
     pub fn names_a_quantizer(&self) -> bool {
@@ -52,10 +58,13 @@ pub(crate) fn exclusion(name: &str, ignored: &Scopes, targets: &Scopes) -> Optio
 /// A scope that matches nothing is a mistake, which would otherwise pass in silence.
 pub(crate) fn require_matches<'a>(
     graph: &Graph,
+    context: &Context,
     scopes: impl IntoIterator<Item = &'a Scope>,
 ) -> Result<()> {
     let names = LazyLock::new(|| -> Vec<String> {
-        InsertionPoint::all(graph).into_iter().map(|point| point.name(graph)).collect()
+        let names =
+            |graph| InsertionPoint::all(graph).into_iter().map(move |point| point.name(graph));
+        [graph, context.reference].into_iter().flat_map(names).collect()
     });
     for scope in scopes {
         if !names.iter().any(|name| scope.matches(name)) {

@@ -2,6 +2,7 @@
 
 mod input_info;
 mod recipes;
+mod registry;
 mod sections;
 mod training;
 
@@ -241,6 +242,15 @@ mod tests {
         r#"{"compression": {"algorithm": "const_sparsity", "params": {"schedule": "baseline"}}}"#,
         "takes only scopes"
     )]
+    #[case(
+        r#"{"compression": {"algorithm": "low_rank"}}"#,
+        "compression.params: give either `rank` or `rank_ratio`"
+    )]
+    #[case(
+        r#"{"compression": {"algorithm": "low_rank", "params": {"rank_ratio": 25}}}"#,
+        "at most 1"
+    )]
+    #[case(r#"{"compression": {"algorithm": "weight_clustering", "params": {"number_of_clusters": 1}}}"#, "from 2 to 256")]
     #[case(r#"{"format_version": 2}"#, "this tchpress reads 1")]
     #[case(r#"{"target_device": "TPU"}"#, "target_device: unknown value `TPU`")]
     #[case(r#"{"input_info": {"sample_size": "big"}}"#, "input_info.sample_size")]

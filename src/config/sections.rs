@@ -1,20 +1,23 @@
 //! The entries of `compression`, one per algorithm.
 
-use super::typed;
+use super::{registry, typed};
 use crate::algorithms::Algorithm;
+use crate::algorithms::clustering::{self, Clustering};
 use crate::algorithms::distillation::{self, Distillation};
 use crate::algorithms::pruning::{self, Pruning};
 use crate::algorithms::quantization::{self, Quantization, TargetDevice};
 use crate::algorithms::sparsity::{self, Method, Sparsity};
 use crate::algorithms::training::ScheduleKeys;
+use crate::algorithms::weight_compression::{self, Configured, Host};
 use crate::error::{Error, Result, suggestion};
 use serde::Serialize;
 use serde_json::Value as Json;
 
 type Reader = fn(Entry) -> Result<Section>;
 
-/// In the order in which algorithms run.
-const READERS: [(&str, Reader); 6] = [
+/// In the order in which algorithms run. Weight compression comes right after pruning, or before
+/// it if it splits layers.
+const READERS: [(&str, Reader); 7] = [
     (pruning::NAME, Entry::pruning),
     (Method::Constant.name(), |entry| entry.sparsity(Method::Constant).map(Section::ConstSparsity)),
     (Method::Magnitude.name(), |entry| {
@@ -23,6 +26,7 @@ const READERS: [(&str, Reader); 6] = [
     (Method::RegularizationBased.name(), |entry| {
         entry.sparsity(Method::RegularizationBased).map(Section::RbSparsity)
     }),
+    (clustering::NAME, Entry::clustering),
     (quantization::NAME, Entry::quantization),
     (distillation::NAME, Entry::distillation),
 ];
@@ -59,7 +63,10 @@ pub(super) enum Section {
     MagnitudeSparsity(sparsity::Options),
     RbSparsity(sparsity::Options),
     Quantization(Box<quantization::Options>),
+    WeightClustering(clustering::Options),
     KnowledgeDistillation(Distillation),
+    #[serde(untagged)]
+    WeightCompression(Configured),
 }
 
 impl Section {
@@ -73,6 +80,8 @@ impl Section {
                 Box::new(Sparsity::new(Method::RegularizationBased, options))
             }
             Self::Quantization(options) => Box::new(Quantization::new(*options, target)),
+            Self::WeightClustering(options) => Box::new(Clustering::new(options)),
+            Self::WeightCompression(configured) => Box::new(Host::new(configured)),
             Self::KnowledgeDistillation(_) => return None,
         })
     }
@@ -86,25 +95,30 @@ pub(super) fn read(compression: Json, target: Option<TargetDevice>) -> Result<Ve
         }
         entry => vec![("compression".to_owned(), entry)],
     };
-    let names = READERS.map(|(name, _)| name);
-    let mut sections: [Option<Section>; READERS.len()] = Default::default();
+    let mut sections: Vec<(String, Section)> = Vec::new();
     for (place, json) in entries {
         let mut entry = Entry { json, place, target };
         let Some(Json::String(name)) = entry.take("algorithm") else {
             return Err(entry.fault("`algorithm` is missing".to_owned()));
         };
-        let position = names.iter().position(|known| *known == name).ok_or_else(|| {
-            let (known, hint) = (names.join(", "), suggestion(&name, names));
-            entry.fault(format!(
-                "the algorithm `{name}` is not supported (these are: {known}){hint}"
-            ))
-        })?;
-        if sections[position].is_some() {
+        if sections.iter().any(|(known, _)| *known == name) {
             return Err(entry.fault(format!("`{name}` is listed twice")));
         }
-        sections[position] = Some(READERS[position].1(entry)?);
+        let section = match READERS.iter().find(|(known, _)| *known == name) {
+            Some((_, reader)) => reader(entry)?,
+            None => entry.weight_compression(&name)?,
+        };
+        sections.push((name, section));
     }
-    Ok(sections.into_iter().flatten().collect())
+    sections.sort_by_cached_key(|(name, section)| match section {
+        Section::WeightCompression(own) => ((!own.method.factorises()).then_some(0), name.clone()),
+        _ => (built_in().position(|known| known == name), String::new()),
+    });
+    Ok(sections.into_iter().map(|(_, section)| section).collect())
+}
+
+pub(super) fn built_in() -> impl Iterator<Item = &'static str> {
+    READERS.iter().map(|(name, _)| *name)
 }
 
 struct Entry {
@@ -149,6 +163,27 @@ impl Entry {
         let mut options: quantization::Options = typed(self.json.take(), &self.place)?;
         options.complete(self.target).map_err(|cause| self.fault(cause))?;
         Ok(Section::Quantization(Box::new(options)))
+    }
+
+    fn clustering(mut self) -> Result<Section> {
+        let options: clustering::Options = typed(self.json.take(), &self.place)?;
+        options.check().map_err(|cause| self.fault(cause))?;
+        Ok(Section::WeightClustering(options))
+    }
+
+    fn weight_compression(mut self, name: &str) -> Result<Section> {
+        let make = registry::find(name).ok_or_else(|| {
+            let names: Vec<String> =
+                built_in().map(str::to_owned).chain(registry::names()).collect();
+            let (known, hint) =
+                (names.join(", "), suggestion(name, names.iter().map(String::as_str)));
+            self.fault(format!(
+                "the algorithm `{name}` is not supported (these are: {known}){hint}"
+            ))
+        })?;
+        let options: weight_compression::Options = typed(self.json.take(), &self.place)?;
+        let method = make(options.params.clone().into(), &format!("{}.params", self.place))?;
+        Ok(Section::WeightCompression(Configured { algorithm: name.to_owned(), options, method }))
     }
 
     fn distillation(mut self) -> Result<Section> {

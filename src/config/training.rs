@@ -1,5 +1,6 @@
 //! The root keys that steer training.
 
+use crate::error::first_fault;
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -173,10 +174,7 @@ impl TrainingOptions {
                 ),
             ]);
         }
-        faults
-            .into_iter()
-            .find(|(holds, _)| *holds)
-            .map_or(Ok(()), |(_, fault)| Err(fault.to_owned()))
+        first_fault(faults)
     }
 
     /// The section, or what suits a short fine-tuning if there is none.

@@ -12,3 +12,4 @@ pub use dataset::Dataset;
 pub(crate) use epoch::Step;
 pub(crate) use example::InputSpec;
 pub(crate) use feed::{Batch, Feed};
+pub(crate) use safetensors_file::SAFETENSORS_KINDS;

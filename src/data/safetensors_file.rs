@@ -12,6 +12,19 @@ use tch::Kind;
 /// The format's own limit.
 const MAX_HEADER_BYTES: u64 = 100_000_000;
 
+pub(crate) const SAFETENSORS_KINDS: [(Kind, Dtype); 10] = [
+    (Kind::Bool, Dtype::BOOL),
+    (Kind::Uint8, Dtype::U8),
+    (Kind::Int8, Dtype::I8),
+    (Kind::Int16, Dtype::I16),
+    (Kind::Int, Dtype::I32),
+    (Kind::Int64, Dtype::I64),
+    (Kind::Half, Dtype::F16),
+    (Kind::BFloat16, Dtype::BF16),
+    (Kind::Float, Dtype::F32),
+    (Kind::Double, Dtype::F64),
+];
+
 pub(super) fn read_columns(path: &Path) -> Result<Vec<Column>> {
     read(path).map_err(|reason| Error::file(path, reason))
 }
@@ -45,7 +58,9 @@ fn read(path: &Path) -> Result<Vec<Column>, Box<dyn std::error::Error>> {
     let file = Arc::new(Mutex::new(file));
     let mut columns = Vec::new();
     for (name, info) in metadata.tensors() {
-        let kind = kind_of(info.dtype)
+        let (kind, _) = SAFETENSORS_KINDS
+            .into_iter()
+            .find(|(_, dtype)| *dtype == info.dtype)
             .ok_or_else(|| format!("`{name}` has the unsupported type {:?}", info.dtype))?;
         let shape = info.shape.iter().map(|size| i64::try_from(*size)).collect::<Result<_, _>>()?;
         let storage =
@@ -54,20 +69,4 @@ fn read(path: &Path) -> Result<Vec<Column>, Box<dyn std::error::Error>> {
     }
     columns.sort_by(|a, b| a.name.cmp(&b.name));
     Ok(columns)
-}
-
-fn kind_of(dtype: Dtype) -> Option<Kind> {
-    Some(match dtype {
-        Dtype::BOOL => Kind::Bool,
-        Dtype::U8 => Kind::Uint8,
-        Dtype::I8 => Kind::Int8,
-        Dtype::I16 => Kind::Int16,
-        Dtype::I32 => Kind::Int,
-        Dtype::I64 => Kind::Int64,
-        Dtype::F16 => Kind::Half,
-        Dtype::BF16 => Kind::BFloat16,
-        Dtype::F32 => Kind::Float,
-        Dtype::F64 => Kind::Double,
-        _ => return None,
-    })
 }

@@ -1,12 +1,23 @@
 //! How a weight is stored.
 
+mod fragment;
+mod packing;
+mod tensors;
+
+pub use fragment::Fragment;
+pub(crate) use fragment::{ListedFragment, Term};
+pub(crate) use packing::Packer;
+pub(crate) use tensors::{TensorIdentity, along, fresh_copy, is_finite, select, straight_through};
+
 use crate::error::Result;
 use tch::{Device, Kind, Tensor};
 
+/// The factors of a weight. [`Packer`] decides how each of them lies in a file.
 #[derive(Debug)]
 pub(crate) enum Encoding {
     Dense(Tensor),
     Integer(IntegerWeight),
+    Scaled(ScaledWeight),
 }
 
 /// A weight equal to `codes * scale`. Codes are centred on zero, as the kernels want them.
@@ -19,20 +30,98 @@ pub(crate) struct IntegerWeight {
     pub bits: u32,
 }
 
+/// A weight equal to `values * scale`, whose values would be larger to store if they were scaled.
+#[derive(Debug)]
+pub(crate) struct ScaledWeight {
+    pub values: Tensor,
+    pub scale: Tensor,
+    pub origin: Option<Origin>,
+}
+
+/// A weight compression algorithm's own way of storing values.
+#[derive(Clone, Debug)]
+pub(crate) struct Origin {
+    pub algorithm: String,
+    pub fragment: Fragment,
+}
+
+impl ScaledWeight {
+    pub fn new(values: Tensor, origin: Option<Origin>) -> Result<Self> {
+        let scale = Tensor::f_ones(vec![1; values.dim()], (values.f_kind()?, values.device()))?;
+        Ok(Self { values, scale, origin })
+    }
+}
+
+impl IntegerWeight {
+    /// The least and the greatest code that another value may take. Those of an asymmetric weight
+    /// are known only from the codes in use.
+    pub fn code_range(&self) -> Result<[Tensor; 2]> {
+        let shared = (0..).zip(self.scale.size()).filter(|(_, size)| *size == 1);
+        let axes: Vec<i64> = shared.map(|(axis, _)| axis).collect();
+        let codes = self.codes.f_to_kind(Kind::Float)?;
+        Ok([codes.f_amin(&axes, true)?.f_clamp_max(0)?, codes.f_amax(&axes, true)?.f_clamp_min(0)?])
+    }
+
+    /// The nearest weight to `values` on the same grid.
+    pub fn nearest(&self, values: &Tensor) -> Result<Self> {
+        let [low, high] = self.code_range()?;
+        let codes =
+            values.f_div(&self.scale)?.f_round_()?.f_clamp_tensor_(Some(&low), Some(&high))?;
+        Ok(Self {
+            codes: codes.f_to_kind(Kind::Int8)?,
+            scale: self.scale.shallow_clone(),
+            bits: self.bits,
+        })
+    }
+}
+
 impl Encoding {
-    pub fn decode(&self) -> Result<Tensor> {
+    /// The tensor that has the weight's shape, and what it is multiplied by.
+    pub fn factors(&self) -> (&Tensor, Option<&Tensor>) {
         match self {
-            Self::Dense(tensor) => Ok(tensor.shallow_clone()),
-            Self::Integer(weight) => Ok(weight.codes.f_mul(&weight.scale)?),
+            Self::Dense(tensor) => (tensor, None),
+            Self::Integer(IntegerWeight { codes: values, scale, .. })
+            | Self::Scaled(ScaledWeight { values, scale, .. }) => (values, Some(scale)),
         }
     }
 
-    pub fn shape(&self) -> Vec<i64> {
-        match self {
-            Self::Dense(tensor) | Self::Integer(IntegerWeight { codes: tensor, .. }) => {
-                tensor.size()
+    /// The same kind of weight with other factors.
+    pub fn with_factors(&self, values: Tensor, scale: Option<Tensor>) -> Self {
+        match (self, scale) {
+            (Self::Integer(own), Some(scale)) => {
+                Self::Integer(IntegerWeight { codes: values, scale, bits: own.bits })
             }
+            (_, Some(scale)) => Self::Scaled(ScaledWeight { values, scale, origin: None }),
+            (_, None) => Self::Dense(values),
         }
+    }
+
+    pub fn decode(&self) -> Result<Tensor> {
+        Ok(match self.factors() {
+            (values, Some(scale)) => values.f_mul(scale)?,
+            (values, None) => values.shallow_clone(),
+        })
+    }
+
+    /// Holds `values`, or for an integer weight, the nearest ones on its grid.
+    pub fn with_values(&self, values: Tensor) -> Result<Self> {
+        Ok(match self {
+            Self::Integer(own) => Self::Integer(own.nearest(&values)?),
+            _ => Self::Dense(values),
+        })
+    }
+
+    /// Zero where `mask` is.
+    pub fn masked(&self, mask: &Tensor) -> Result<Self> {
+        let (values, scale) = self.factors();
+        Ok(self.with_factors(
+            values.f_masked_fill(&mask.f_eq(0)?, 0)?,
+            scale.map(Tensor::shallow_clone),
+        ))
+    }
+
+    pub fn shape(&self) -> Vec<i64> {
+        self.factors().0.size()
     }
 
     pub fn element_count(&self) -> i64 {
@@ -40,30 +129,33 @@ impl Encoding {
     }
 
     pub fn zero_count(&self) -> Result<i64> {
-        let (Self::Dense(tensor) | Self::Integer(IntegerWeight { codes: tensor, .. })) = self;
-        Ok(self.element_count() - tensor.f_count_nonzero(None)?.f_int64_value(&[])?)
+        Ok(self.element_count() - self.factors().0.f_count_nonzero(None)?.f_int64_value(&[])?)
     }
 
     pub fn is_f32(&self) -> bool {
-        match self {
-            Self::Dense(tensor) => tensor.f_kind().is_ok_and(|kind| kind == Kind::Float),
-            Self::Integer(_) => true,
-        }
+        let (values, scale) = self.factors();
+        scale.unwrap_or(values).f_kind().is_ok_and(|kind| kind == Kind::Float)
     }
 
     pub fn as_integer(&self) -> Option<&IntegerWeight> {
         if let Self::Integer(weight) = self { Some(weight) } else { None }
     }
 
+    pub fn origin(&self) -> Option<&Origin> {
+        if let Self::Scaled(weight) = self { weight.origin.as_ref() } else { None }
+    }
+
     pub fn to_device(&self, device: Device) -> Result<Self> {
-        Ok(match self {
-            Self::Dense(tensor) => Self::Dense(tensor.f_to_device(device)?),
-            Self::Integer(IntegerWeight { codes, scale, bits }) => Self::Integer(IntegerWeight {
-                codes: codes.f_to_device(device)?,
-                scale: scale.f_to_device(device)?,
-                bits: *bits,
-            }),
-        })
+        let mut moved = self.clone();
+        let tensors = match &mut moved {
+            Self::Dense(tensor) => vec![tensor],
+            Self::Integer(IntegerWeight { codes: values, scale, .. })
+            | Self::Scaled(ScaledWeight { values, scale, .. }) => vec![values, scale],
+        };
+        for tensor in tensors {
+            *tensor = tensor.f_to_device(device)?;
+        }
+        Ok(moved)
     }
 
     /// Multiplies each channel along `axis` by its factor, which may be zero or negative.
@@ -71,6 +163,11 @@ impl Encoding {
         let factors = along(factors, axis, self.shape().len())?;
         Ok(match self {
             Self::Dense(tensor) => Self::Dense(tensor.f_mul(&factors)?),
+            Self::Scaled(ScaledWeight { values, scale, origin }) => Self::Scaled(ScaledWeight {
+                values: values.shallow_clone(),
+                scale: scale.f_mul(&factors)?,
+                origin: origin.clone(),
+            }),
             Self::Integer(IntegerWeight { codes, scale, bits }) => {
                 let scale = scale.f_mul(&factors)?;
                 // Kernels invert scales, so one that is all but zero counts as zero.
@@ -86,44 +183,12 @@ impl Encoding {
 impl Clone for Encoding {
     /// Shares the tensors: stored weights are replaced, never changed in place.
     fn clone(&self) -> Self {
-        match self {
-            Self::Dense(tensor) => Self::Dense(tensor.shallow_clone()),
-            Self::Integer(IntegerWeight { codes, scale, bits }) => Self::Integer(IntegerWeight {
-                codes: codes.shallow_clone(),
-                scale: scale.shallow_clone(),
-                bits: *bits,
-            }),
+        let (values, scale) = self.factors();
+        let mut copy = self.with_factors(values.shallow_clone(), scale.map(Tensor::shallow_clone));
+        if let Self::Scaled(scaled) = &mut copy {
+            scaled.origin = self.origin().cloned();
         }
-    }
-}
-
-/// Shapes a vector so that it broadcasts along `axis` of a tensor of `rank` axes.
-pub(crate) fn along(vector: &Tensor, axis: usize, rank: usize) -> Result<Tensor> {
-    let shape: Vec<i64> = (0..rank).map(|at| if at == axis { -1 } else { 1 }).collect();
-    Ok(vector.f_reshape(shape)?)
-}
-
-pub(crate) fn select(tensor: &Tensor, axis: usize, positions: &[i64]) -> Result<Tensor> {
-    Ok(tensor.f_index_select(
-        axis as i64,
-        &Tensor::f_from_slice(positions)?.f_to_device(tensor.device())?,
-    )?)
-}
-
-/// A contiguous copy that shares no memory with `tensor`.
-pub(crate) fn fresh_copy(tensor: &Tensor, device: Device) -> Result<Tensor> {
-    let mut copy = Tensor::f_empty(tensor.size(), (tensor.f_kind()?, device))?;
-    copy.f_copy_(tensor)?;
-    Ok(copy)
-}
-
-/// Equal for tensors that are the same view of the same memory, as tied weights are.
-#[derive(PartialEq, Eq, Hash)]
-pub(crate) struct TensorIdentity(usize, Vec<i64>, Vec<i64>, Kind);
-
-impl TensorIdentity {
-    pub fn of(tensor: &Tensor) -> Result<Self> {
-        Ok(Self(tensor.data_ptr() as usize, tensor.size(), tensor.stride(), tensor.f_kind()?))
+        copy
     }
 }
 

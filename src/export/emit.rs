@@ -4,13 +4,14 @@
 //! marked `at_load`, which expand or pack weights.
 
 use super::Store;
+use crate::encoding::{Fragment, Term};
 use crate::error::{Error, Result};
 use crate::graph::{BlockId, Graph, NodeId, Operand, OutPort};
 use crate::libtorch::{
     Argument, Attribute, Literal, ModuleSource, ScriptBlock, Signature, Statement, Type, Value,
     Variable,
 };
-use crate::ops::Kind;
+use crate::ops::{Kind, Op};
 use indexmap::IndexMap;
 use std::collections::{HashMap, HashSet};
 use tch::{Device, Tensor};
@@ -116,15 +117,20 @@ impl Emitter<'_> {
             Operand::Value(port) if !self.graph.node(port.node).at_load => {
                 return self.variable(*port);
             }
-            Operand::Value(port) => {
-                let (variable, name) = (self.variable(*port)?, format!("w{}", self.computed.len()));
-                (self.computed.entry(variable).or_insert(name).clone(), self.follows_device)
-            }
+            Operand::Value(port) => (self.keep(self.variable(*port)?), self.follows_device),
             Operand::Weight(id) => {
                 let weight = self.graph.weight(*id);
-                let tensor = weight.encoding.decode()?;
-                // Tracing stores Python numbers as scalar tensors, which suit any device and type.
-                (self.store.name_of(&tensor)?, tensor.dim() > 0 || weight.pinned)
+                let form = self.store.form_of(&weight.encoding.decode()?)?;
+                match &form.0 {
+                    // Tracing stores Python numbers as scalar tensors, which suit any device and type.
+                    Term::Tensor(tensor) => {
+                        (self.store.name_of(tensor)?, tensor.dim() > 0 || weight.pinned)
+                    }
+                    _ => {
+                        let variable = self.load_fragment(&form)?;
+                        (self.keep(variable), self.follows_device)
+                    }
+                }
             }
         };
         if is_buffer {
@@ -148,39 +154,62 @@ impl Emitter<'_> {
         Ok(self.push(script, Statement::new("prim::device", vec![marker], vec![]), Type::Device))
     }
 
+    /// The attribute that holds a load-time value.
+    fn keep(&mut self, variable: i64) -> String {
+        let name = format!("w{}", self.computed.len());
+        self.computed.entry(variable).or_insert(name).clone()
+    }
+
     fn load(&mut self, id: NodeId) -> Result<i64> {
         let node = self.graph.node(id);
-        let (mut key, mut inputs) = (node.op.full_name().to_owned(), Vec::new());
-        for input in &node.inputs {
-            let (text, variable) = match input {
-                Operand::Value(port) => {
-                    (format!("%{}", self.variable(*port)?), self.variable(*port)?)
-                }
-                Operand::Weight(id) => {
-                    let name = self.store.name_of(&self.graph.weight(*id).encoding.decode()?)?;
-                    let variable =
-                        self.while_loading(|emitter, loading| emitter.get(loading, &name));
-                    (name, variable)
-                }
-                Operand::Literal(literal) => {
-                    let value = literal.to_value()?;
-                    (
-                        format!("{literal:?}"),
-                        self.while_loading(|emitter, loading| emitter.constant(loading, value)),
-                    )
-                }
-            };
-            key += &format!(" {text}");
-            inputs.push(variable);
-        }
-        if let Some(known) = self.loaded.get(&key) {
-            return Ok(*known);
-        }
-        let statement = Statement::new(node.op.name(), inputs, vec![]);
-        let ty = node.outputs[0].ty.clone();
-        let variable = self.while_loading(|emitter, loading| emitter.push(loading, statement, ty));
-        self.loaded.insert(key, variable);
-        Ok(variable)
+        let inputs = node.inputs.iter().map(|input| match input {
+            Operand::Value(port) => self.variable(*port),
+            Operand::Literal(literal) => self.load_fragment(&literal.clone().into()),
+            Operand::Weight(id) => {
+                let form = self.store.form_of(&self.graph.weight(*id).encoding.decode()?)?;
+                self.load_fragment(&form)
+            }
+        });
+        let inputs = inputs.collect::<Result<_>>()?;
+        Ok(self.load_call(&node.op, inputs, node.outputs[0].ty.clone()))
+    }
+
+    fn load_fragment(&mut self, fragment: &Fragment) -> Result<i64> {
+        Ok(match &fragment.0 {
+            Term::Tensor(tensor) => {
+                let name = self.store.name_of(tensor)?;
+                self.load_once(name.clone(), |emitter, loading| emitter.get(loading, &name))
+            }
+            Term::Literal(literal) => {
+                let value = literal.to_value()?;
+                self.load_once(format!("{literal:?}"), |emitter, loading| {
+                    emitter.constant(loading, value)
+                })
+            }
+            Term::Call(op, inputs) => {
+                let inputs =
+                    inputs.iter().map(|input| self.load_fragment(input)).collect::<Result<_>>()?;
+                self.load_call(op, inputs, fragment.ty()?)
+            }
+            Term::Bound { .. } => {
+                return Err(Error::internal("a stored fragment reads from a graph"));
+            }
+        })
+    }
+
+    fn load_call(&mut self, op: &Op, inputs: Vec<i64>, ty: Type) -> i64 {
+        self.load_once(format!("{}{inputs:?}", op.full_name()), |emitter, loading| {
+            emitter.push(loading, Statement::new(op.name(), inputs, vec![]), ty)
+        })
+    }
+
+    fn load_once(
+        &mut self,
+        key: String,
+        write: impl FnOnce(&mut Self, &mut ScriptBlock) -> i64,
+    ) -> i64 {
+        let variable = self.loaded.get(&key).copied().unwrap_or_else(|| self.while_loading(write));
+        *self.loaded.entry(key).or_insert(variable)
     }
 
     fn while_loading(&mut self, write: impl FnOnce(&mut Self, &mut ScriptBlock) -> i64) -> i64 {

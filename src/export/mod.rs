@@ -66,8 +66,8 @@ pub(crate) fn simplify(graph: &mut Graph) -> Result<()> {
 }
 
 pub(crate) fn build(stripped: &Graph, export: Export) -> Result<Artifact> {
-    let mut store = Store::default();
-    let listing = stripped.to_json(&mut |tensor| store.name_of(tensor))?;
+    let mut store = Store::new(stripped)?;
+    let listing = stripped.to_json(&mut |tensor| store.list(tensor))?;
     let mut lowered = stripped.clone();
     lower::lower(&mut lowered, export)?;
     let nodes = lowered.nodes().into_iter().map(|id| lowered.node(id));

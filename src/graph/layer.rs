@@ -118,6 +118,17 @@ impl Layer {
         Ok(swapped.f_flip((2..filters.dim() as i64).collect::<Vec<_>>())?.f_contiguous()?)
     }
 
+    /// One row for each entry along [`Self::filter_axis`].
+    pub fn rows(&self, weight: &Tensor) -> Result<Tensor> {
+        Ok(weight.f_movedim(self.filter_axis() as i64, 0)?.f_flatten(1, -1)?)
+    }
+
+    pub fn weight_from_rows(&self, rows: &Tensor) -> Result<Tensor> {
+        let (mut shape, axis) = (self.shape.clone(), self.filter_axis());
+        shape.swap(0, axis);
+        Ok(rows.f_reshape(shape)?.f_movedim(0, axis as i64)?.f_contiguous()?)
+    }
+
     /// Zeros if it has none.
     pub fn bias_values(&self, graph: &Graph, device: tch::Device) -> Result<Tensor> {
         match self.bias {

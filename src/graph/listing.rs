@@ -1,7 +1,7 @@
 //! The graph as JSON, which every export embeds. `docs/formats.md` describes it.
 
-use super::{BlockId, Graph, Method, Node, Operand, OutPort, Weight, WeightId};
-use crate::encoding::{Encoding, IntegerWeight};
+use super::{BlockId, Constraint, Graph, Method, Node, Operand, OutPort, Weight, WeightId};
+use crate::encoding::{Encoding, IntegerWeight, ListedFragment, Origin, ScaledWeight};
 use crate::error::{Error, Result};
 use crate::libtorch::{Literal, Signature, Type};
 use crate::ops::Op;
@@ -23,16 +23,56 @@ struct Listing {
 struct ListedWeight {
     name: String,
     is_parameter: bool,
+    #[serde(default)]
+    zeros: Constraint,
+    #[serde(default)]
+    clusters: Constraint,
     encoding: ListedEncoding,
 }
 
-/// Tensors are named by the module attribute that holds them.
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 enum ListedEncoding {
-    Dense(String),
-    Integer { codes: String, scale: String, bits: u32 },
+    Dense(ListedFragment),
+    Integer { codes: ListedFragment, scale: ListedFragment, bits: u32 },
+    Scaled { values: ListedFragment, scale: ListedFragment, algorithm: Option<String> },
 }
+
+impl ListedEncoding {
+    fn new(encoding: &Encoding, list: Lister) -> Result<Self> {
+        Ok(match encoding {
+            Encoding::Dense(tensor) => Self::Dense(list(tensor)?),
+            Encoding::Integer(IntegerWeight { codes, scale, bits }) => {
+                Self::Integer { codes: list(codes)?, scale: list(scale)?, bits: *bits }
+            }
+            Encoding::Scaled(ScaledWeight { values, scale, origin }) => {
+                let algorithm = origin.as_ref().map(|origin| origin.algorithm.clone());
+                Self::Scaled { values: list(values)?, scale: list(scale)?, algorithm }
+            }
+        })
+    }
+
+    fn read(self, fetch: &dyn Fn(&str) -> Result<Tensor>) -> Result<Encoding> {
+        let tensor = |listed: ListedFragment| listed.read(fetch)?.to_tensor();
+        Ok(match self {
+            Self::Dense(values) => Encoding::Dense(tensor(values)?),
+            Self::Integer { codes, scale, bits } => Encoding::Integer(IntegerWeight {
+                codes: tensor(codes)?,
+                scale: tensor(scale)?,
+                bits,
+            }),
+            Self::Scaled { values, scale, algorithm } => {
+                let fragment = values.read(fetch)?;
+                let values = fragment.to_tensor()?;
+                let origin = algorithm.map(|algorithm| Origin { algorithm, fragment });
+                Encoding::Scaled(ScaledWeight { values, scale: tensor(scale)?, origin })
+            }
+        })
+    }
+}
+
+/// Says how the export gives a tensor back.
+type Lister<'a> = &'a mut dyn FnMut(&Tensor) -> Result<ListedFragment>;
 
 #[derive(Serialize, Deserialize)]
 struct ListedMethod {
@@ -62,24 +102,17 @@ enum ListedOperand {
 }
 
 impl Graph {
-    /// `store` takes a tensor and gives the name under which the export will hold it.
-    pub fn to_json(&self, store: &mut dyn FnMut(&Tensor) -> Result<String>) -> Result<String> {
+    pub fn to_json(&self, list: Lister) -> Result<String> {
         let mut weights = Vec::new();
         for id in self.weight_ids() {
-            let Weight { name, encoding, is_parameter, .. } = self.weight(id);
-            let encoding = match encoding {
-                Encoding::Dense(tensor) => ListedEncoding::Dense(store(tensor)?),
-                Encoding::Integer(IntegerWeight { codes, scale, bits }) => {
-                    ListedEncoding::Integer {
-                        codes: store(codes)?,
-                        scale: store(scale)?,
-                        bits: *bits,
-                    }
-                }
-            };
+            let Weight { ref name, ref encoding, is_parameter, zeros, clusters, .. } =
+                *self.weight(id);
+            let encoding = ListedEncoding::new(encoding, list)?;
             weights.push(ListedWeight {
                 name: name.clone(),
-                is_parameter: *is_parameter,
+                is_parameter,
+                zeros,
+                clusters,
                 encoding,
             });
         }
@@ -133,23 +166,15 @@ impl Graph {
         }
         let listing: Listing = serde_json::from_str(json).map_err(damaged)?;
         let mut graph = Self { class_name: listing.class_name, ..Self::default() };
-        for ListedWeight { name, is_parameter, encoding } in listing.weights {
-            let encoding = match encoding {
-                ListedEncoding::Dense(tensor) => Encoding::Dense(fetch(&tensor)?),
-                ListedEncoding::Integer { codes, scale, bits } => {
-                    Encoding::Integer(IntegerWeight {
-                        codes: fetch(&codes)?,
-                        scale: fetch(&scale)?,
-                        bits,
-                    })
-                }
-            };
+        for ListedWeight { name, is_parameter, zeros, clusters, encoding } in listing.weights {
+            let encoding = encoding.read(fetch).map_err(damaged)?;
             graph.add_weight(Weight {
                 name,
                 encoding,
                 is_parameter,
                 pinned: false,
-                keeps_zeros: false,
+                zeros,
+                clusters,
             });
         }
         let mut values = Vec::new();

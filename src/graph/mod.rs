@@ -14,7 +14,9 @@ mod traversal;
 
 pub(crate) use aliases::AliasSets;
 pub(crate) use layer::{Convolution, Layer, Norm};
-pub(crate) use node::{Example, InPort, Node, NodeId, Operand, OutPort, Output, Weight, WeightId};
+pub(crate) use node::{
+    Constraint, Example, InPort, Node, NodeId, Operand, OutPort, Output, Weight, WeightId,
+};
 pub(crate) use patch::Patch;
 
 use crate::encoding::{Encoding, fresh_copy};

@@ -43,8 +43,27 @@ pub(crate) struct Weight {
     pub is_parameter: bool,
     /// The model writes to it, so it is state and must be left alone.
     pub pinned: bool,
-    /// It has been made sparse, so whatever fits it later leaves its zeros in place.
-    pub keeps_zeros: bool,
+    pub zeros: Constraint,
+    /// The few values that its elements share.
+    pub clusters: Constraint,
+}
+
+/// A structure that whatever fits or trains a weight later must leave in place.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Constraint {
+    #[default]
+    Free,
+    /// The weight's values show it.
+    Fixed,
+    /// An algorithm is learning it, and keeps it up with a hook.
+    Live,
+}
+
+impl Constraint {
+    pub fn holds(self) -> bool {
+        self != Self::Free
+    }
 }
 
 impl Weight {
@@ -54,7 +73,8 @@ impl Weight {
             encoding: Encoding::Dense(tensor),
             is_parameter: true,
             pinned: false,
-            keeps_zeros: false,
+            zeros: Constraint::Free,
+            clusters: Constraint::Free,
         }
     }
 

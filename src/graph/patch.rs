@@ -174,6 +174,21 @@ impl Graph {
         Ok(())
     }
 
+    pub fn set_weight(&mut self, id: WeightId, weight: Weight) -> Result<()> {
+        let mut patch = Patch::before(self, NodeId::end());
+        patch.set_weight(id, weight);
+        self.apply(patch)
+    }
+
+    pub fn set_encoding(&mut self, id: WeightId, encoding: Encoding) -> Result<()> {
+        self.set_weight(id, self.weight(id).with_encoding(encoding))
+    }
+
+    /// An integer weight takes the nearest values on its grid.
+    pub fn set_values(&mut self, id: WeightId, values: tch::Tensor) -> Result<()> {
+        self.set_encoding(id, self.weight(id).encoding.with_values(values)?)
+    }
+
     /// Removes every pure node and every weight that nothing reads.
     pub fn remove_dead_code(&mut self) {
         let values = self.nodes().into_iter().map(|node| OutPort::first(node).into());

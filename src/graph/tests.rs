@@ -73,7 +73,7 @@ proptest! {
         let (graph, mut tensors) = (blueprint.build(), Vec::new());
         let json = graph.to_json(&mut |tensor| {
             tensors.push(tensor.shallow_clone());
-            Ok((tensors.len() - 1).to_string())
+            Ok(crate::encoding::ListedFragment::Tensor((tensors.len() - 1).to_string()))
         });
         let fetch = |name: &str| Ok(tensors[name.parse::<usize>().unwrap()].shallow_clone());
         let (read, x) = (Graph::from_json(&json.unwrap(), &fetch).unwrap(), noise(&blueprint.input_shape(3), 1));

@@ -120,7 +120,7 @@ fn derive(graph: &Graph, target: OutPort) -> Result<Option<Derived>> {
     let identity = TensorIdentity::of(&tensor)?;
     let unchanged = sources.iter().copied().find(|id| match &graph.weight(*id).encoding {
         Encoding::Dense(source) => TensorIdentity::of(source).is_ok_and(|other| other == identity),
-        Encoding::Integer(_) => false,
+        _ => false,
     });
     let largest =
         sources.iter().map(|id| graph.weight(*id)).max_by_key(|w| w.encoding.element_count());

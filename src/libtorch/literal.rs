@@ -38,6 +38,12 @@ impl Literal {
         }))
     }
 
+    /// TorchScript passes a tensor's type as a number. tch lists them in that order, but for a gap
+    /// before the 8-bit floats.
+    pub fn of_kind(kind: tch::Kind) -> Self {
+        Self::Int(kind as i64 + if kind as i64 > tch::Kind::BFloat16 as i64 { 7 } else { 0 })
+    }
+
     pub fn to_value(&self) -> Result<Value> {
         Ok(match self {
             Self::None => Value::none(),

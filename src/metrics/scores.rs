@@ -101,18 +101,23 @@ fn class_scores(output: &Tensor, has_labels: bool) -> Result<Option<Tensor>> {
     Ok(Some(output.f_to_device(Device::Cpu)?.f_to_kind(Kind::Double)?.f_reshape([-1, width])?))
 }
 
-fn hits(scores: &Tensor, labels: &Tensor) -> Result<Tensor> {
-    let labels = labels.f_to_device(Device::Cpu)?.f_to_kind(Kind::Int64)?.f_reshape([-1])?;
-    let (scored, classes) = (labels.f_ne(IGNORED_LABEL)?, scores.size()[1]);
-    let stray = labels.f_masked_select(
-        &labels.f_lt(0)?.f_logical_or(&labels.f_ge(classes)?)?.f_logical_and(&scored)?,
-    )?;
+/// The labels as one row of `int64`, if each is one of the classes or is ignored.
+pub(crate) fn checked_labels(labels: &Tensor, classes: i64, device: Device) -> Result<Tensor> {
+    let labels = labels.f_to_device(device)?.f_to_kind(Kind::Int64)?.f_reshape([-1])?;
+    let is_stray = labels.f_clamp(0, classes - 1)?.f_ne_tensor(&labels)?;
+    let stray = labels.f_masked_select(&is_stray.f_logical_and(&labels.f_ne(IGNORED_LABEL)?)?)?;
     if stray.numel() > 0 {
         let label = stray.f_int64_value(&[0])?;
         return Err(Error::Data(format!(
             "a label is {label}, but the model has {classes} classes"
         )));
     }
+    Ok(labels)
+}
+
+fn hits(scores: &Tensor, labels: &Tensor) -> Result<Tensor> {
+    let labels = checked_labels(labels, scores.size()[1], Device::Cpu)?;
+    let scored = labels.f_ne(IGNORED_LABEL)?;
     Ok(scores.f_argmax(1, false)?.f_eq_tensor(&labels)?.f_masked_select(&scored)?)
 }
 

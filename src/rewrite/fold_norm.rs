@@ -1,6 +1,7 @@
 //! Folds a BatchNorm into the layer before it.
 
 use super::{Match, Pattern, Rule};
+use crate::encoding::{Encoding, ScaledWeight};
 use crate::error::Result;
 use crate::graph::{Graph, Layer, NodeId, Norm, OutPort, Patch, Weight};
 use crate::ops::Kind;
@@ -39,7 +40,14 @@ impl Rule for FoldNorm {
         let (scale, shift) = norm.scale_and_shift(graph)?;
         let weight = graph.weight(layer.weight);
         let mut patch = Patch::before(graph, found.root());
-        let scaled = weight.encoding.scale_channels(&scale, layer.filter_axis())?;
+        let encoding = match &weight.encoding {
+            // One table for the whole weight would become one for each filter.
+            Encoding::Dense(values) if weight.clusters.holds() => {
+                Encoding::Scaled(ScaledWeight::new(values.shallow_clone(), None)?)
+            }
+            other => other.clone(),
+        };
+        let scaled = encoding.scale_channels(&scale, layer.filter_axis())?;
         patch.set_weight(layer.weight, weight.with_encoding(scaled));
 
         let mut biases = std::collections::HashMap::new();

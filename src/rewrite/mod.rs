@@ -1,16 +1,21 @@
 //! The rewriter: applies rules until none matches.
 
+mod adapter;
 mod chain;
 mod fold_norm;
 mod pattern;
 mod simplify;
 #[cfg(test)]
 mod tests;
+mod transform;
 
+pub(crate) use adapter::apply_transforms;
 pub(crate) use chain::FusedChain;
 pub(crate) use fold_norm::FoldNorm;
-pub(crate) use pattern::{Match, Pattern};
+pub(crate) use pattern::Match;
+pub use pattern::Pattern;
 pub(crate) use simplify::{DropActivationQuantizers, DropDropout};
+pub use transform::{Found, Metadata, Replacement, Transform};
 
 use crate::error::{Error, Result};
 use crate::graph::{Graph, NodeId, Patch};
@@ -18,6 +23,8 @@ use std::collections::HashSet;
 
 /// Each round visits the whole graph in order, so sound rules settle in a few.
 const MAX_ROUNDS: usize = 64;
+/// Stops a rule that doubles its own matches in each round.
+const MAX_PATCHES_PER_NODE: usize = 64;
 
 pub(crate) trait Rule {
     fn name(&self) -> &str;
@@ -33,7 +40,11 @@ pub(crate) fn rewrite(graph: &mut Graph, rules: &[&dyn Rule]) -> Result<usize> {
     let patterns: Vec<Pattern> = rules.iter().map(|rule| rule.pattern()).collect();
     let mut rewritten: HashSet<(usize, Vec<NodeId>)> = HashSet::new();
     let mut last_active = None;
+    let most_patches = MAX_PATCHES_PER_NODE * graph.nodes().len();
     for _ in 0..MAX_ROUNDS {
+        if rewritten.len() > most_patches {
+            break;
+        }
         last_active = None;
         for node in graph.nodes() {
             for (index, (rule, pattern)) in rules.iter().zip(&patterns).enumerate() {
@@ -61,7 +72,8 @@ pub(crate) fn rewrite(graph: &mut Graph, rules: &[&dyn Rule]) -> Result<usize> {
         }
     }
     Err(Error::Model(format!(
-        "the rule `{}` still changes the graph after {MAX_ROUNDS} rounds",
-        last_active.unwrap_or_default()
+        "the rule `{}` never settles: it still changes the graph after {} rewrites",
+        last_active.unwrap_or_default(),
+        rewritten.len()
     )))
 }

@@ -3,7 +3,6 @@
 use super::{Match, Pattern, Rule};
 use crate::error::Result;
 use crate::graph::{Graph, NodeId, OutPort, Patch};
-use crate::libtorch::Literal;
 use crate::ops::Kind;
 
 /// Dropout does nothing outside training.
@@ -15,7 +14,7 @@ impl Rule for DropDropout {
     }
 
     fn pattern(&self) -> Pattern {
-        Pattern::kinds(&[Kind::Dropout]).argument("train", Literal::Bool(false))
+        Pattern::kinds(&[Kind::Dropout]).attribute("train", false)
     }
 
     fn rewrite(&self, graph: &Graph, found: &Match) -> Result<Option<Patch>> {

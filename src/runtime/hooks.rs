@@ -84,9 +84,16 @@ impl<'a> Hooks<'a> {
         self.add(point, move |tensor| watch(tensor).map(|()| tensor.shallow_clone()));
     }
 
+    pub fn transform(&self, point: InsertionPoint, tensor: Tensor) -> Result<Tensor> {
+        self.by_point
+            .get(&point)
+            .into_iter()
+            .flatten()
+            .try_fold(tensor, |tensor, hook| hook(&tensor))
+    }
+
     pub(super) fn apply(&self, point: InsertionPoint, value: Value) -> Result<Value> {
-        let Some(hooks) = self.by_point.get(&point) else { return Ok(value) };
-        let Some(tensor) = value.as_tensor() else { return Ok(value) };
-        Ok(Value::from(&hooks.iter().try_fold(tensor, |tensor, hook| hook(&tensor))?))
+        let tensor = self.by_point.contains_key(&point).then(|| value.as_tensor()).flatten();
+        tensor.map_or(Ok(value), |tensor| Ok(Value::from(&self.transform(point, tensor)?)))
     }
 }

@@ -3,15 +3,16 @@
 use super::feeds::Feeds;
 use super::training::{Identity, Run};
 use super::{Model, Session, report};
+use crate::algorithms::constraints;
 use crate::algorithms::distillation::Distillation;
 use crate::algorithms::training::Variables;
 use crate::config::Config;
 use crate::data::{Dataset, Feed};
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, suggestion};
 use crate::export::{Comparison, Export};
 use crate::graph::{Graph, Method};
 use crate::import;
-use crate::rewrite::{DropActivationQuantizers, rewrite};
+use crate::rewrite::{DropActivationQuantizers, Metadata, Transform, apply_transforms, rewrite};
 use crate::runtime::{Executor, Hooks};
 use crate::summary::{Inspection, Progress, Reporter};
 use std::path::PathBuf;
@@ -32,6 +33,8 @@ pub struct SessionBuilder<'a> {
     export: Export,
     pub(super) seed: u64,
     progress: Reporter,
+    transforms: Vec<Box<dyn Transform>>,
+    metadata: Metadata,
 }
 
 impl<'a> SessionBuilder<'a> {
@@ -50,6 +53,8 @@ impl<'a> SessionBuilder<'a> {
             export: Export::default(),
             seed: 0,
             progress: Reporter::default(),
+            transforms: Vec::new(),
+            metadata: Metadata::new(),
         }
     }
 
@@ -105,6 +110,17 @@ impl<'a> SessionBuilder<'a> {
         Self { seed, ..self }
     }
 
+    /// Rewrites the graph before any algorithm runs. All transforms are applied until none matches.
+    pub fn transform(mut self, transform: impl Transform + 'static) -> Self {
+        self.transforms.push(Box::new(transform));
+        self
+    }
+
+    /// Attaches values to nodes, for transforms to read and [`Session::metadata`] to give back.
+    pub fn metadata(self, metadata: Metadata) -> Self {
+        Self { metadata, ..self }
+    }
+
     /// Calls `callback` as long steps advance.
     pub fn on_progress(self, callback: impl Fn(Progress) + Send + 'static) -> Self {
         Self { progress: Reporter::new(callback), ..self }
@@ -156,6 +172,13 @@ impl<'a> SessionBuilder<'a> {
         import::normalize(&mut graph)?;
         record(&mut graph)?;
         let reference = graph.clone();
+        require_nodes(&graph, &self.metadata)?;
+        if !self.transforms.is_empty() {
+            apply_transforms(&mut graph, &self.transforms, &mut self.metadata, model.device)?;
+            graph.pin_written_values();
+            record(&mut graph).map_err(|error| error.at("the transformed model cannot run"))?;
+            self.metadata = surviving(&self.metadata, &graph);
+        }
         if self.export == Export::Portable {
             rewrite(&mut graph, &[&DropActivationQuantizers])?;
         }
@@ -163,6 +186,7 @@ impl<'a> SessionBuilder<'a> {
         let settings = vec![
             ("config", self.config.as_written().clone()),
             ("method", method.signature.name.as_str().into()),
+            ("set_of_transforms", self.transforms.iter().map(|own| own.name()).collect()),
             ("export", self.export.label().into()),
             ("seed", self.seed.into()),
             ("batch_size", feeds.training.as_ref().map(Feed::batch_size).into()),
@@ -183,7 +207,9 @@ impl<'a> SessionBuilder<'a> {
             name: model.name.clone(),
             file_bytes: model.file_bytes,
             device: model.device,
-            algorithms: self.config.algorithms(),
+            algorithms: constraints::around(self.config.algorithms()),
+            released: Vec::new(),
+            metadata: self.metadata,
             export: self.export,
             seed: self.seed,
             progress: self.progress,
@@ -213,4 +239,20 @@ fn require_faithful(model: &Model, graph: &Graph, method: &Method, feed: &Feed) 
         ))),
         other => other.map(drop),
     }
+}
+
+fn require_nodes(graph: &Graph, metadata: &Metadata) -> Result<()> {
+    let known = surviving(metadata, graph);
+    metadata.keys().find(|name| !known.contains_key(*name)).map_or(Ok(()), |name| {
+        let hint =
+            suggestion(name, graph.nodes().into_iter().map(|id| graph.node(id).name.as_str()));
+        Err(Error::Config(format!("the metadata names `{name}`, which is no node{hint}")))
+    })
+}
+
+/// The metadata of the nodes that `graph` has.
+pub(super) fn surviving(metadata: &Metadata, graph: &Graph) -> Metadata {
+    let entries =
+        graph.nodes().into_iter().filter_map(|id| metadata.get_key_value(&graph.node(id).name));
+    entries.map(|(name, value)| (name.clone(), value.clone())).collect()
 }

@@ -1,6 +1,7 @@
 //! The phases from stripping to a verified archive.
 
 use super::benchmark::{Contender, latencies};
+use super::builder::surviving;
 use super::evaluation::Scored;
 use super::{Mode, Session, report};
 use crate::error::Result;
@@ -8,6 +9,7 @@ use crate::export::{self, Artifact, Export, Verifier, write_atomically};
 use crate::graph::Graph;
 use crate::import::{EXAMPLE_BATCH_SIZE, record_examples};
 use crate::libtorch::Module;
+use crate::rewrite::Metadata;
 use crate::summary::{Figures, Summary};
 use std::fmt;
 use std::path::Path;
@@ -20,12 +22,18 @@ const LATENCY_BUDGET: Duration = Duration::from_millis(500);
 pub struct Compressed {
     archive: Vec<u8>,
     summary: Summary,
+    metadata: Metadata,
 }
 
 impl Compressed {
     /// Writes the TorchScript file. One that is already there stays whole if this fails.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
         write_atomically(path.as_ref(), &self.archive)
+    }
+
+    /// The [metadata](crate::SessionBuilder::metadata) of the nodes that the export has.
+    pub fn metadata(&self) -> &Metadata {
+        &self.metadata
     }
 
     /// What compressing did to size, speed and accuracy.
@@ -44,7 +52,7 @@ impl fmt::Debug for Compressed {
 
 impl Session {
     /// The graph with all hooks made permanent.
-    pub(super) fn strip(&self) -> Result<Graph> {
+    pub(super) fn stripped_graph(&self) -> Result<Graph> {
         let mut graph = self.graph.clone();
         graph.detach_weights()?;
         self.algorithms.iter().try_for_each(|algorithm| algorithm.strip(&mut graph))?;
@@ -58,7 +66,7 @@ impl Session {
     pub fn finish(mut self) -> Result<Compressed> {
         let _guard = tch::no_grad_guard();
         self.finish_training()?;
-        let stripped = self.strip()?;
+        let stripped = self.stripped_graph()?;
         let mut plan = report::plan(&self, &stripped)?;
         let Artifact { archive, mut kernels } =
             self.progress.step("exporting", || export::build(&stripped, self.export))?;
@@ -103,6 +111,6 @@ impl Session {
             training: self.history,
             plan,
         };
-        Ok(Compressed { archive, summary })
+        Ok(Compressed { archive, summary, metadata: surviving(&self.metadata, &stripped) })
     }
 }

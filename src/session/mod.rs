@@ -26,6 +26,7 @@ use crate::error::{Error, Result};
 use crate::export::Export;
 use crate::graph::{Graph, Method};
 use crate::libtorch::{Argument, Module, Value};
+use crate::rewrite::Metadata;
 use crate::runtime::{Executor, Hooks, prefer_channels_last};
 use crate::summary::{EpochReport, Reporter};
 use feeds::Feeds;
@@ -55,6 +56,9 @@ pub struct Session {
     reference: Graph,
     graph: Graph,
     algorithms: Vec<Box<dyn Algorithm>>,
+    /// The names of the algorithms that were stripped in training.
+    released: Vec<String>,
+    metadata: Metadata,
     feeds: Feeds,
     export: Export,
     seed: u64,
@@ -73,6 +77,11 @@ impl Session {
     /// Starts to set up a session that compresses `model` as `config` says.
     pub fn builder<'a>(model: &'a Model, config: &Config) -> SessionBuilder<'a> {
         SessionBuilder::new(model, config)
+    }
+
+    /// The [metadata](SessionBuilder::metadata) of the nodes that the transforms have left.
+    pub fn metadata(&self) -> &Metadata {
+        &self.metadata
     }
 
     /// Calls a model that takes tensors and returns one.

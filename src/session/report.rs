@@ -1,8 +1,8 @@
 //! Gathers the plain data that describes a session's graphs.
 
 use super::Session;
-use crate::encoding::Encoding;
 use crate::error::Result;
+use crate::graph::Weight;
 use crate::graph::{Graph, NodeId, OutPort};
 use crate::import::record_examples;
 use crate::libtorch::Signature;
@@ -59,12 +59,9 @@ fn with_smallest_batch(session: &Session, graph: &Graph) -> Result<(Graph, Optio
 fn layer_report(graph: &Graph, id: NodeId, samples: i64) -> Result<LayerReport> {
     let node = graph.node(id);
     let weight = node.argument("weight");
-    let stored_as =
-        match weight.and_then(|weight| weight.weight()).map(|id| &graph.weight(id).encoding) {
-            Some(Encoding::Integer(integer)) => format!("int{}", integer.bits),
-            Some(Encoding::Dense(_)) => "float".to_owned(),
-            None => "computed".to_owned(),
-        };
+    let stored_as = weight
+        .and_then(|weight| weight.weight())
+        .map_or("computed".to_owned(), |id| stored_as(graph.weight(id)));
     let readers = graph.next_not_of(id, &[Kind::BatchNorm, Kind::FakeQuantize, Kind::Pack]);
     Ok(LayerReport {
         name: node.name.clone(),
@@ -84,4 +81,17 @@ fn spell(signature: &Signature) -> String {
     let arguments: Vec<String> =
         signature.arguments.iter().map(|a| format!("{}: {}", a.name, a.ty)).collect();
     format!("{}({}) -> {}", signature.name, arguments.join(", "), signature.result)
+}
+
+fn stored_as(weight: &Weight) -> String {
+    let numbers = match (weight.encoding.as_integer(), weight.encoding.origin()) {
+        (Some(integer), _) => format!("int{}", integer.bits),
+        (_, Some(origin)) => origin.algorithm.clone(),
+        _ => "float".to_owned(),
+    };
+    let notes = [(weight.clusters, ", clustered"), (weight.zeros, ", sparse")];
+    notes
+        .into_iter()
+        .filter(|(constraint, _)| constraint.holds())
+        .fold(numbers, |text, (_, note)| text + note)
 }

@@ -56,7 +56,7 @@ pub(crate) struct LayerReport {
 
 #[derive(Clone, Debug, Serialize)]
 pub(crate) struct Decision {
-    pub algorithm: &'static str,
+    pub algorithm: String,
     pub decision: String,
     pub reason: String,
 }

@@ -7,6 +7,15 @@ import torch
 from torch.utils._pytree import tree_flatten
 from torch.utils.flop_counter import FlopCounterMode
 
+TRAIN = ["--train", "data.safetensors"]
+LABELLED = ["--train", "labelled.safetensors", "--val", "labelled.safetensors"]
+FAST = {"base_lr": 0.003, "schedule_type": "cosine", "weight_decay": 0}
+MIXING = torch.randn(6, 32, generator=torch.Generator().manual_seed(1))
+
+
+def correlated(count):
+    return torch.randn(count, 6) @ MIXING + 0.1 * torch.randn(count, 32)
+
 
 def images(*shape):
     return lambda count: torch.randn(count, *shape)
@@ -41,3 +50,22 @@ def flops(model, x):
     with torch.jit.optimized_execution(False), FlopCounterMode(display=False) as counter:
         model(x)
     return counter.get_total_flops()
+
+
+def weights(script):
+    """What the loaded file's convolution and linear layers compute with, in order."""
+    found, graph = [], script.inlined_graph
+    for node in graph.nodes():
+        if re.match(r"aten::(conv|linear)|onednn::q", node.kind()):
+            source = node.inputsAt(3 if node.kind().startswith("onednn") else 1).node()
+            weight = getattr(script, source.s("name")).to_dense()
+            found.append(weight.t() if node.kind() == "onednn::qlinear_pointwise" else weight)
+    return found
+
+
+def zeros(script):
+    return torch.cat([weight.flatten() == 0 for weight in weights(script)]).float().mean()
+
+
+def most_values_in_a_filter(script):
+    return max(len(row.unique()) for weight in weights(script) for row in weight)

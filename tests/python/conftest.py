@@ -7,7 +7,9 @@ from pathlib import Path
 
 import pytest
 import torch
+from checks import correlated
 from safetensors.torch import save_file
+from torch import nn
 
 TARGET = Path(os.environ.get("CARGO_TARGET_DIR", Path(__file__).parents[2] / "target"))
 BINARY = os.environ.get("TCHPRESS", TARGET / "debug" / "tchpress")
@@ -59,3 +61,20 @@ def press(tmp_path):
     torch.manual_seed(0)
     with torch.no_grad():
         yield Press(tmp_path)
+
+
+@pytest.fixture
+def mlp(press):
+    """Trained to tell which of the first inputs is largest; its labels are its own answers."""
+    model = nn.Sequential(
+        nn.Linear(32, 64), nn.ReLU(), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 8)
+    ).eval()
+    x, optimizer = correlated(512), torch.optim.Adam(model.parameters(), 0.003)
+    for _ in range(100):
+        optimizer.zero_grad()
+        with torch.enable_grad():
+            nn.functional.cross_entropy(model(x), x[:, :8].argmax(1)).backward()
+        optimizer.step()
+    save_file({"x": x, "labels": model(x).argmax(1)}, press.folder / "labelled.safetensors")
+    press.save(model, correlated, samples=512)
+    return model

@@ -108,7 +108,10 @@ def test_a_scope_that_matches_nothing_is_an_error(press, cnn):
 )
 def test_the_file_holds_weights_of_the_stated_width(press, cnn, keys, bits):
     result = press.compress(int8(**keys), "--export", "fake-quantize")
-    codes = [t for t in result._c._get_method("__getstate__")() if t.dtype == torch.int8]
+    graph = result.inlined_graph
+    nodes = graph.findAllNodes("aten::fake_quantize_per_channel_affine")
+    stored = [[getattr(result, n.inputsAt(at).node().s("name")) for at in (0, 1)] for n in nodes]
+    codes = [(weight.flatten(1) / scale[:, None]).round() for weight, scale in stored]
     assert [int(t.abs().max()).bit_length() + 1 for t in codes] == bits
 
 

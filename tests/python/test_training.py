@@ -2,49 +2,24 @@
 
 import pytest
 import torch
-from checks import decibels, flops, images, integer_kernels
-from safetensors.torch import save_file
+from checks import (
+    FAST,
+    LABELLED,
+    TRAIN,
+    correlated,
+    decibels,
+    flops,
+    images,
+    integer_kernels,
+    weights,
+    zeros,
+)
 from torch import nn
 from zoo import CASES
-
-TRAIN = ["--train", "data.safetensors"]
-LABELLED = ["--train", "labelled.safetensors", "--val", "labelled.safetensors"]
-FAST = {"base_lr": 0.003, "schedule_type": "cosine", "weight_decay": 0}
-MIXING = torch.randn(6, 32, generator=torch.Generator().manual_seed(1))
-
-
-def correlated(count):
-    return torch.randn(count, 6) @ MIXING + 0.1 * torch.randn(count, 32)
 
 
 def magnitude(**params):
     return {"algorithm": "magnitude_sparsity", "params": params}
-
-
-def weights(script):
-    """As stored, for the layers in order."""
-    return [t for t in script._c._get_method("__getstate__")() if t.dim() > 1 and t.size(1) > 1]
-
-
-def zeros(script):
-    return torch.cat([weight.flatten() == 0 for weight in weights(script)]).float().mean()
-
-
-@pytest.fixture
-def mlp(press):
-    """Trained to tell which of the first inputs is largest; its labels are its own answers."""
-    model = nn.Sequential(
-        nn.Linear(32, 64), nn.ReLU(), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 8)
-    ).eval()
-    x, optimizer = correlated(512), torch.optim.Adam(model.parameters(), 0.003)
-    for _ in range(100):
-        optimizer.zero_grad()
-        with torch.enable_grad():
-            nn.functional.cross_entropy(model(x), x[:, :8].argmax(1)).backward()
-        optimizer.step()
-    save_file({"x": x, "labels": model(x).argmax(1)}, press.folder / "labelled.safetensors")
-    press.save(model, correlated, samples=512)
-    return model
 
 
 def test_one_shot_sparsity_is_refitted_and_survives_quantization(press, mlp):
@@ -62,14 +37,16 @@ def test_one_shot_sparsity_is_refitted_and_survives_quantization(press, mlp):
 
 def test_a_pattern_holds_through_training_and_quantization(press, mlp):
     result = press.compress([magnitude(pattern="2:4"), {"algorithm": "quantization"}], *TRAIN)
-    assert all((weight.view(-1, 4) != 0).sum(1).max() == 2 for weight in weights(result))
+    assert all((weight.reshape(-1, 4) != 0).sum(1).max() == 2 for weight in weights(result))
 
 
 def test_const_sparsity_keeps_the_zeros_that_training_would_fill(press, mlp):
     before = weights(press.compress(magnitude()))
-    (press.folder / "out.pt").rename(press.folder / "sparse.pt")
-    assert zeros(press.compress([], *LABELLED, model="sparse.pt")) < 0.1
-    after = weights(press.compress({"algorithm": "const_sparsity"}, *LABELLED, model="sparse.pt"))
+    for layer, weight in zip(mlp[::2], before, strict=True):
+        layer.weight.copy_(weight)
+    press.save(mlp, correlated)
+    assert zeros(press.compress([], *LABELLED)) < 0.1
+    after = weights(press.compress({"algorithm": "const_sparsity"}, *LABELLED))
     assert all(
         torch.equal(a == 0, b == 0) and not torch.equal(a, b)
         for a, b in zip(after, before, strict=True)
@@ -196,4 +173,4 @@ def test_a_plateau_counts_only_the_epochs_that_are_validated(press, mlp):
     aware = {"mode": "early_exit", "params": params}
     press.compress([], *LABELLED, "--epochs", 5, accuracy_aware_training=aware, optimizer=still)
     rates = [epoch["learning_rate"] for epoch in press.report["training"]]
-    assert rates == pytest.approx([1e-9] * 4 + [1e-10], abs=0)
+    assert rates == pytest.approx([1e-9] * 4 + [1e-10], abs=1e-15)

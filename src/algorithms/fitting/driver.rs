@@ -17,8 +17,8 @@ pub(crate) struct Driver<'a> {
     context: &'a Context<'a>,
     feed: &'a Feed,
     batches: Vec<Batch>,
-    /// The most bytes that one paused run takes, from each stop on.
-    peaks: HashMap<NodeId, usize>,
+    /// The most bytes that one run takes from each stop on, if paused before stops and if after.
+    peaks: HashMap<NodeId, [usize; 2]>,
     runs: Vec<Frame>,
     /// A graph whose outputs are wanted too, and the same batches in it.
     reference: Option<(&'a Graph, Vec<Frame>)>,
@@ -41,11 +41,11 @@ impl<'a> Driver<'a> {
             executor.run_until(&mut frame, stop)?;
             let before = frame.bytes();
             executor.run_through(&mut frame, stop)?;
-            sizes.push(before.max(frame.bytes()));
+            sizes.push([before, before.max(frame.bytes())]);
         }
-        let (mut peaks, mut peak) = (HashMap::new(), 1);
+        let (mut peaks, mut peak) = (HashMap::new(), [1; 2]);
         for (stop, size) in stops.iter().zip(sizes).rev() {
-            peak = size.max(peak);
+            peak = [size[0].max(peak[0]), size[1].max(peak[1])];
             peaks.insert(*stop, peak);
         }
         Ok(Self { context, feed, batches, peaks, runs: Vec::new(), reference: None })
@@ -57,10 +57,11 @@ impl<'a> Driver<'a> {
     }
 
     pub fn batches_at(&self, stop: NodeId) -> usize {
-        let runs = if self.reference.is_some() { 2 } else { 1 };
+        let bytes =
+            |[before, after]: &[usize; 2]| before + self.reference.as_ref().map_or(0, |_| *after);
         self.peaks
             .get(&stop)
-            .map_or(1, |peak| CACHE_BYTES / (peak * runs))
+            .map_or(1, |peak| CACHE_BYTES / bytes(peak))
             .clamp(1, self.batches.len())
     }
 

@@ -1,10 +1,9 @@
 //! The weights that best give a layer's targets from its patches.
 
-use super::{LayerStatistics, damping};
+use super::{DAMPING_FLOOR, LayerStatistics, damping};
 use crate::error::Result;
 use tch::Tensor;
 
-const DAMPING_FLOOR: f64 = 0.1;
 const ITERATIONS: usize = 24;
 
 /// `weights` are `[groups, inputs, filters]`. Damping pulls towards them, so what the data cannot

@@ -1,18 +1,23 @@
 //! Fitting a model layer by layer, front to back, on the inputs that each will really get.
 
 mod driver;
+pub(crate) mod gptq;
 mod least_squares;
+mod pass;
 mod patches;
 mod refit;
 mod statistics;
 
 pub(crate) use driver::Driver;
+pub(crate) use pass::{Measure, Pass, correct_bias};
 pub(crate) use refit::{Refit, RefitLayer};
 pub(crate) use statistics::LayerStatistics;
 
 use crate::error::{Error, Result};
 use crate::graph::{Graph, NodeId, Patch, Weight};
 use tch::Tensor;
+
+const DAMPING_FLOOR: f64 = 0.1;
 
 /// Adds to each layer's bias. The layer gets one of its own, as others may share the old one.
 pub(crate) fn shift_biases(

@@ -3,9 +3,9 @@
 use super::{Driver, LayerStatistics, least_squares, shift_biases};
 use crate::algorithms::Context;
 use crate::data::Feed;
-use crate::encoding::{Encoding, along, select};
+use crate::encoding::{along, is_finite, select};
 use crate::error::{Error, Result};
-use crate::graph::{Graph, Layer, NodeId, Patch, WeightId};
+use crate::graph::{Graph, Layer, NodeId, WeightId};
 use crate::ops::Kind;
 use crate::runtime::{Executor, Hooks, InsertionPoint};
 use indexmap::IndexMap;
@@ -145,23 +145,25 @@ fn solve(graph: &mut Graph, uses: &[&RefitLayer], statistics: &LayerStatistics) 
     let layer = uses[0].in_graph(graph)?;
     let stored = graph.weight(layer.weight);
     let mut filters = layer.filters_first(&stored.encoding.decode()?)?;
-    if statistics.rows() > 0.0 {
+    // Only the bias of a clustered weight may change.
+    let is_free = !stored.clusters.holds();
+    if statistics.rows() > 0.0 && is_free {
         let columns = filters
             .f_reshape([layer.groups(), -1, layer.inputs_per_filter()])?
             .f_transpose(1, 2)?;
-        filters = least_squares::improve(&columns, statistics, stored.keeps_zeros)?
+        filters = least_squares::improve(&columns, statistics, stored.zeros.holds())?
             .f_transpose(1, 2)?
             .f_reshape(filters.size())?;
     }
+    if is_free {
+        graph.set_values(layer.weight, layer.weight_from_filters(&filters, layer.groups())?)?;
+        filters = layer.filters_first(&graph.weight(layer.weight).encoding.decode()?)?;
+    }
     let shift = statistics.target_mean()?.f_sub(&statistics.mean_response(&filters)?)?;
-    if shift.f_isfinite()?.f_all()?.f_int64_value(&[])? == 0 {
+    if !is_finite(&shift)? {
         return Err(Error::Torch(
             "the calibration data gives it infinite or NaN values".to_owned(),
         ));
     }
-    let mut patch = Patch::before(graph, layer.node);
-    let weight = layer.weight_from_filters(&filters, layer.groups())?;
-    patch.set_weight(layer.weight, stored.with_encoding(Encoding::Dense(weight)));
-    graph.apply(patch)?;
     shift_biases(graph, uses.iter().map(|own| (own.layer.node, shift.shallow_clone())))
 }

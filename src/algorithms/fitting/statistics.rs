@@ -7,6 +7,9 @@ use tch::{Kind, Tensor};
 
 /// Second moments grow with the square of a filter's inputs, and take 600 MB at this many.
 const MAX_INPUTS: i64 = 12_288;
+const BAND: i64 = 384;
+/// Patches wait until there are this many, as a product of few rows is bound by memory.
+const ROWS_AT_ONCE: i64 = 1024;
 
 /// Means are exact; second moments come from a sample of the patches. With g groups and d inputs
 /// to a filter, patches have the shape `[g, rows, d]`.
@@ -21,6 +24,8 @@ pub(crate) struct LayerStatistics {
     sampled_inputs: Mean,
     sampled_targets: Mean,
     gram: Products,
+    /// Sampled patches that are not yet in `gram`.
+    waiting: Vec<Tensor>,
     cross: Products,
 }
 
@@ -68,6 +73,26 @@ impl Products {
         Ok(())
     }
 
+    /// Adds `rows` times itself. That is symmetric, so only the blocks on and above the diagonal
+    /// are computed.
+    fn add_upper(&mut self, rows: &Tensor) -> Result<()> {
+        let (groups, width) = (rows.size()[0], rows.size()[2]);
+        let sum = self.0.take().map_or_else(
+            || rows.f_new_zeros([groups, width, width], (Kind::Float, rows.device())),
+            Ok,
+        )?;
+        for start in (0..width).step_by(BAND as usize) {
+            let height = BAND.min(width - start);
+            let product = rows
+                .f_narrow(2, start, height)?
+                .f_transpose(1, 2)?
+                .f_bmm(&rows.f_slice(2, start, None, 1)?)?;
+            drop(sum.f_narrow(1, start, height)?.f_slice(2, start, None, 1)?.f_add_(&product)?);
+        }
+        self.0 = Some(sum);
+        Ok(())
+    }
+
     fn covariance(&self, left: &Mean, right: &Mean) -> Result<Tensor> {
         let mut moments = self.0.as_ref().ok_or_else(no_samples)?.f_div_scalar(left.count)?;
         Ok(moments.f_baddbmm_(&left.value()?.f_transpose(1, 2)?.f_neg()?, &right.value()?)?)
@@ -92,6 +117,7 @@ impl LayerStatistics {
             sampled_inputs: Mean::default(),
             sampled_targets: Mean::default(),
             gram: Products::default(),
+            waiting: Vec::new(),
             cross: Products::default(),
         }
     }
@@ -120,7 +146,10 @@ impl LayerStatistics {
             self.by_group(&Patches::of(&self.layer, input)?.rows(&picked)?)?.f_sub_(&origin)?;
         self.origin = Some(origin);
         self.sampled_inputs.add_rows(&rows)?;
-        self.gram.add(&rows, &rows)?;
+        self.waiting.push(rows.shallow_clone());
+        if self.waiting.iter().map(|rows| rows.size()[1]).sum::<i64>() >= ROWS_AT_ONCE {
+            self.gram.add_upper(&Tensor::f_cat(&std::mem::take(&mut self.waiting), 1)?)?;
+        }
         if let Some(targets) = targets {
             let wanted = self.by_group(&targets.rows(&picked)?)?;
             self.sampled_targets.add_rows(&wanted)?;
@@ -161,7 +190,21 @@ impl LayerStatistics {
 
     /// The covariance of the patches, `[g, d, d]`.
     pub fn covariance(&self) -> Result<Tensor> {
-        self.gram.covariance(&self.sampled_inputs, &self.sampled_inputs)
+        let mut gram = Products(self.gram.0.as_ref().map(|sum| sum.f_triu(0)).transpose()?);
+        if !self.waiting.is_empty() {
+            gram.add_upper(&Tensor::f_cat(&self.waiting, 1)?)?;
+        }
+        let mut upper = gram.covariance(&self.sampled_inputs, &self.sampled_inputs)?.f_triu_(0)?;
+        drop(gram);
+        Ok(upper.f_add_(&upper.f_triu(1)?.f_transpose(1, 2)?)?)
+    }
+
+    /// How much an error in each of `filters` rows of weights matters, `[filters, d]`.
+    pub fn importance(covariance: &Tensor, filters: i64) -> Result<Tensor> {
+        let variances = covariance.f_diagonal(0, 1, 2)?;
+        let floor = variances.f_mean_dim(1, true, None)?.f_mul_scalar(0.01)?;
+        let each = variances.f_add(&floor)?.f_clamp_min(1e-20)?;
+        Ok(each.f_repeat_interleave_self_int(filters / variances.size()[0], 0, None)?)
     }
 
     /// The covariance of the patches with their targets, `[g, d, filters of a group]`.

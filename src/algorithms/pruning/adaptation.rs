@@ -3,9 +3,8 @@
 use crate::algorithms::Context;
 use crate::algorithms::fitting::Driver;
 use crate::data::Feed;
-use crate::encoding::Encoding;
 use crate::error::Result;
-use crate::graph::{Graph, InPort, Patch};
+use crate::graph::{Graph, InPort};
 use crate::runtime::Hooks;
 use tch::{Kind, Tensor};
 
@@ -39,12 +38,10 @@ pub(super) fn adapt(
             Tensor::f_stack(&sums, 0)?.f_sum_dim_intlist(0, false, None)?.f_div_scalar(count)?;
         let mean = moments.f_select(0, 0)?;
         let variance = moments.f_select(0, 1)?.f_sub(&mean.f_square()?)?.f_clamp_min(0)?;
-        let mut patch = Patch::before(graph, id);
         for (weight, values) in [(norm.mean, mean), (norm.variance, variance)] {
-            let stored = graph.weight(weight);
-            let values = values.f_to_kind(stored.encoding.decode()?.f_kind()?)?;
-            patch.set_weight(weight, stored.with_encoding(Encoding::Dense(values)));
+            let kind = graph.weight(weight).encoding.decode()?.f_kind()?;
+            graph.set_values(weight, values.f_to_kind(kind)?)?;
         }
-        graph.apply(patch)
+        Ok(())
     })
 }

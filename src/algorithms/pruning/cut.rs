@@ -1,7 +1,7 @@
 //! Takes channels out of the graph.
 
 use super::analysis::{Analysis, Change, Edit, Removal, TrackedLayer};
-use crate::encoding::{Encoding, IntegerWeight, select};
+use crate::encoding::{Encoding, select};
 use crate::error::{Error, Result};
 use crate::graph::{Graph, InPort, Node, NodeId, Operand, OutPort, Patch, WeightId};
 use crate::libtorch::{Literal, Type};
@@ -40,13 +40,13 @@ pub(super) fn cut(graph: &mut Graph, analysis: &Analysis, removal: &Removal) -> 
     graph.apply(patch)
 }
 
-/// An integer weight stays one unless its scales no longer lie along one axis.
+/// A weight keeps its scales apart unless they no longer lie along one axis.
 fn cut_encoding(
     tracked: &TrackedLayer,
     encoding: &Encoding,
     removal: &Removal,
 ) -> Result<Encoding> {
-    let Some(IntegerWeight { codes, scale, bits }) = encoding.as_integer() else {
+    let (codes, Some(scale)) = encoding.factors() else {
         return Ok(Encoding::Dense(cut_weight(tracked, &encoding.decode()?, removal)?));
     };
     let (codes, scales) = (
@@ -58,7 +58,7 @@ fn cut_encoding(
         .try_fold(scales.shallow_clone(), |scale, (axis, _)| scale.f_narrow(axis, 0, 1))?
         .f_contiguous()?;
     Ok(match scale.f_expand_as(&scales)?.f_equal(&scales)? {
-        true => Encoding::Integer(IntegerWeight { codes, scale, bits: *bits }),
+        true => encoding.with_factors(codes, Some(scale)),
         false => Encoding::Dense(codes.f_mul(&scales)?),
     })
 }

@@ -3,15 +3,15 @@
 use super::NAME;
 use super::analysis::{Analysis, Removal, TrackedLayer};
 use crate::algorithms::training::{Learning, Pace, Variables};
-use crate::encoding::Encoding;
 use crate::error::Result;
-use crate::graph::{Graph, Layer, Patch};
+use crate::graph::Graph;
 use crate::runtime::{Hooks, InsertionPoint};
 use indexmap::IndexMap;
 use tch::{Device, Tensor};
 
 pub(super) struct Gradual {
-    pub pace: Pace,
+    /// Absent once the masks are final.
+    pub pace: Option<Pace>,
     /// For each channel of each cluster in turn, whether it is removed.
     removed: Tensor,
     /// A mask for each consumer's weight, and that consumer's place in the analysis.
@@ -47,7 +47,7 @@ impl Gradual {
             &flags(analysis, &nothing)?,
             Learning::None,
         )?;
-        Ok(Self { pace, removed, masks })
+        Ok(Self { pace: Some(pace), removed, masks })
     }
 
     pub fn set(&mut self, analysis: &Analysis, removal: &Removal) -> Result<()> {
@@ -81,13 +81,8 @@ impl Gradual {
     pub fn masked(&self, graph: &Graph, analysis: &Analysis) -> Result<Graph> {
         let mut masked = graph.clone();
         for (at, mask) in &self.masks {
-            let Layer { node, weight, .. } = analysis.layers[*at].layer;
-            let (stored, mut patch) = (graph.weight(weight), Patch::before(&masked, node));
-            patch.set_weight(
-                weight,
-                stored.with_encoding(Encoding::Dense(stored.encoding.decode()?.f_mul(mask)?)),
-            );
-            masked.apply(patch)?;
+            let weight = analysis.layers[*at].layer.weight;
+            masked.set_encoding(weight, graph.weight(weight).encoding.masked(mask)?)?;
         }
         Ok(masked)
     }

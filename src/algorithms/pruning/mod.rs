@@ -18,7 +18,7 @@ pub(crate) use options::Options;
 use super::fitting::{Refit, RefitLayer};
 use super::training::{Pace, Variables};
 use super::{Algorithm, Context, scopes};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::graph::Graph;
 use crate::import::{EXAMPLE_BATCH_SIZE, record_examples};
 use crate::runtime::Hooks;
@@ -46,7 +46,7 @@ impl Pruning {
 
     fn analyse(&self, graph: &Graph, context: &Context) -> Result<Analysis> {
         let Options { ignored_scopes, target_scopes, .. } = &self.options;
-        scopes::require_matches(graph, ignored_scopes.0.iter().chain(&target_scopes.0))?;
+        scopes::require_matches(graph, context, ignored_scopes.0.iter().chain(&target_scopes.0))?;
         context.require_example()?;
         Ok(analysis::analyse(graph, context.body, &self.options))
     }
@@ -142,6 +142,10 @@ fn removal_of(analysis: &Analysis, rankings: &[Ranking], removed: &[usize]) -> R
 }
 
 impl Algorithm for Pruning {
+    fn name(&self) -> &str {
+        NAME
+    }
+
     fn restructure(&mut self, graph: &mut Graph, context: &Context) -> Result<()> {
         let analysis = self.analyse(graph, context)?;
         let target = self.options.target();
@@ -185,6 +189,14 @@ impl Algorithm for Pruning {
         variables: &mut Variables,
     ) -> Result<()> {
         if let (Some((analysis, None)), Some(course)) = (&self.outcome, context.training) {
+            let mut stored =
+                analysis.layers.iter().map(|tracked| &graph.weight(tracked.layer.weight).encoding);
+            if let Some(origin) = stored.find_map(|encoding| encoding.origin()) {
+                return Err(Error::Config(format!(
+                    "gradual pruning cannot cut the weights that `{}` stores; use the `baseline` schedule",
+                    origin.algorithm
+                )));
+            }
             let pace = Pace::new(NAME, self.options.schedule(course), course, variables)?;
             self.gradual = Some(Gradual::new(pace, graph, analysis, context.device, variables)?);
         }
@@ -207,7 +219,18 @@ impl Algorithm for Pruning {
     }
 
     fn pace(&mut self) -> Option<&mut Pace> {
-        self.gradual.as_mut().map(|gradual| &mut gradual.pace)
+        self.gradual.as_mut()?.pace.as_mut()
+    }
+
+    /// The masks stay, as they are now, and their channels are still cut at the end.
+    fn release(
+        &mut self,
+        _graph: &mut Graph,
+        _earlier: &Hooks,
+        _variables: &mut Variables,
+    ) -> Result<()> {
+        self.gradual.iter_mut().for_each(|gradual| gradual.pace = None);
+        Ok(())
     }
 
     fn finish_training(&mut self) -> Result<()> {

@@ -67,6 +67,6 @@ pub(super) fn describe(
                 }
             },
         );
-        plan.decide(&name(id), Decision { algorithm: NAME, decision, reason });
+        plan.decide(&name(id), Decision { algorithm: NAME.to_owned(), decision, reason });
     }
 }

@@ -4,6 +4,7 @@ use super::hardware::{Operator, TargetDevice};
 use super::options::{Options, OverflowFix, Role};
 use super::weights::WeightQuantizer;
 use crate::algorithms::Context;
+use crate::algorithms::selection::float_layer;
 use crate::error::{Error, Result};
 use crate::graph::{Graph, Layer, NodeId};
 use crate::ops::{Kind, Precision};
@@ -55,7 +56,12 @@ impl LayerPlanner<'_> {
                     let float_input =
                         self.why_input_stays_float(&layer, first_layers.contains(&node));
                     if !quantizers.iter().any(|known| known.layer.weight == layer.weight) {
-                        quantizers.push(self.weight_quantizer(layer, &first_layers)?);
+                        let quantizer = self.weight_quantizer(layer, &first_layers)?;
+                        // A weight from an earlier run is rounded again only if it is too wide.
+                        let integer = graph.weight(quantizer.layer.weight).encoding.as_integer();
+                        let is_narrow =
+                            integer.is_some_and(|own| own.bits <= quantizer.format.stored_bits());
+                        quantizers.extend((!is_narrow).then_some(quantizer));
                     }
                     match float_input {
                         Some(reason) => (Treatment::WeightOnly, reason),
@@ -70,15 +76,7 @@ impl LayerPlanner<'_> {
 
     fn quantizable(&self, node: NodeId) -> Result<Layer, String> {
         let graph = self.graph;
-        let layer =
-            graph.layer(node).ok_or("its weight, bias or settings are computed as it runs")?;
-        let encoding = &graph.weight(layer.weight).encoding;
-        if encoding.as_integer().is_some() {
-            return Err("it is left as it is, since its weight is already quantized".to_owned());
-        }
-        if !encoding.is_f32() {
-            return Err("its weight is not float32".to_owned());
-        }
+        let layer = float_layer(graph, node)?;
         let excluded = |user: NodeId| {
             self.options.exclusion(Role::Weights, &format!("{}|WEIGHT", graph.node(user).name))
         };
@@ -107,6 +105,8 @@ impl LayerPlanner<'_> {
             "the portable export has no activation quantizers"
         } else if layer.kind.precision() != Precision::Integer {
             "this operator has no integer kernel"
+        } else if self.reads_quantized(layer) {
+            "its input is already quantized"
         } else if graph.block_of(layer.node) != self.context.body {
             "it lies in a branch, a loop or another method"
         } else if example.is_none_or(|example| example.kind != tch::Kind::Float) {
@@ -126,6 +126,17 @@ impl LayerPlanner<'_> {
                 .map(|why| format!("for activations, {why}"));
         };
         Some(reason.to_owned())
+    }
+
+    fn reads_quantized(&self, layer: &Layer) -> bool {
+        let mut source = self.graph.operand(layer.input()).value();
+        while let Some(node) = source.map(|port| self.graph.node(port.node)) {
+            if node.kind().precision() != Precision::Agnostic && node.kind() != Kind::Unpack {
+                return node.kind() == Kind::FakeQuantize;
+            }
+            source = node.inputs.first().and_then(|input| input.value());
+        }
+        false
     }
 
     fn weight_quantizer(&self, layer: Layer, first_layers: &[NodeId]) -> Result<WeightQuantizer> {
@@ -148,7 +159,9 @@ impl LayerPlanner<'_> {
                 OverflowFix::FirstLayerOnly => is_first,
                 OverflowFix::Disable => false,
             };
-            is_covered && !is_exact && self.why_input_stays_float(user, is_first).is_none()
+            let has_kernel =
+                self.why_input_stays_float(user, is_first).is_none() || self.reads_quantized(user);
+            is_covered && !is_exact && has_kernel
         };
         let mut reason = "a layer's weight".to_owned();
         if users.iter().any(can_overflow) && format.bits >= 7 {

@@ -2,7 +2,7 @@
 
 mod activations;
 mod calibration;
-mod gptq;
+
 mod hardware;
 mod layers;
 mod learned;
@@ -23,7 +23,7 @@ use super::training::Variables;
 use super::{Algorithm, Context, scopes};
 use crate::encoding::Encoding;
 use crate::error::Result;
-use crate::graph::{Graph, Layer, Patch};
+use crate::graph::{Graph, Layer};
 use crate::runtime::{Hooks, InsertionPoint};
 use crate::summary::{Decision, Plan, QuantizerReport};
 use activations::ActivationQuantizer;
@@ -65,9 +65,13 @@ fn attach_activations<'a>(quantizers: &'a [ActivationQuantizer], hooks: &mut Hoo
 }
 
 impl Algorithm for Quantization {
+    fn name(&self) -> &str {
+        NAME
+    }
+
     fn place(&mut self, graph: &Graph, context: &Context) -> Result<()> {
         let (options, device) = (&self.options, self.target);
-        scopes::require_matches(context.reference, options.scopes())?;
+        scopes::require_matches(graph, context, options.scopes())?;
         (self.choices, self.weights) = LayerPlanner { graph, options, device, context }.plan()?;
         let full = self.choices.iter().filter(|choice| choice.treatment == Treatment::Full);
         let layers: Vec<Layer> = full.filter_map(|choice| graph.layer(choice.node)).collect();
@@ -85,7 +89,7 @@ impl Algorithm for Quantization {
     }
 
     fn fit(&mut self, graph: &mut Graph, context: &Context) -> Result<()> {
-        if self.weights.is_empty() {
+        if self.weights.is_empty() && self.activations.is_empty() {
             tracing::warn!(
                 "no layer can be quantized; `tchpress inspect` gives each layer's reason"
             );
@@ -135,15 +139,15 @@ impl Algorithm for Quantization {
     }
 
     fn strip(&self, graph: &mut Graph) -> Result<()> {
-        let mut device = tch::Device::Cpu;
         for quantizer in &self.weights {
-            let Layer { node, weight: id, .. } = quantizer.layer;
-            let integer = quantizer.encode(&graph.weight(id).encoding.decode()?)?;
-            device = integer.codes.device();
-            let mut patch = Patch::before(graph, node);
-            patch.set_weight(id, graph.weight(id).with_encoding(Encoding::Integer(integer)));
-            graph.apply(patch)?;
+            let id = quantizer.layer.weight;
+            graph.set_encoding(
+                id,
+                Encoding::Integer(quantizer.encode(&graph.weight(id).encoding.decode()?)?),
+            )?;
         }
+        let any_weight = graph.weight_ids().next().map(|id| graph.weight(id).encoding.factors().0);
+        let device = any_weight.map_or(tch::Device::Cpu, tch::Tensor::device);
         self.activations.iter().try_for_each(|quantizer| quantizer.strip(graph, device))
     }
 
@@ -154,8 +158,11 @@ impl Algorithm for Quantization {
                 Treatment::WeightOnly => "weight quantized",
                 Treatment::Full => "weight and input quantized",
             };
-            let decision =
-                Decision { algorithm: NAME, decision: decision.to_owned(), reason: reason.clone() };
+            let decision = Decision {
+                algorithm: NAME.to_owned(),
+                decision: decision.to_owned(),
+                reason: reason.clone(),
+            };
             plan.decide(&graph.node(*node).name, decision);
         }
         let report =

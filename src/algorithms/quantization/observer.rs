@@ -3,6 +3,7 @@
 use super::levels::{Format, Levels};
 use super::options::{Mode, RangeMethod, RangeOptions};
 use super::ranges::{Distribution, Range};
+use crate::encoding::is_finite;
 use crate::error::{Error, Result};
 use tch::{Kind, Tensor};
 
@@ -33,7 +34,7 @@ impl Observer {
             false => tensor.f_reshape([1, -1])?,
         };
         let own = [rows.f_amin(1, true)?, rows.f_amax(1, true)?];
-        if own[1].f_sub(&own[0])?.f_isfinite()?.f_all()?.f_int64_value(&[])? == 0 {
+        if !is_finite(&own[1].f_sub(&own[0])?)? {
             return Err(Error::Torch(
                 "the calibration data gives it infinite or NaN values".to_owned(),
             ));

@@ -7,14 +7,14 @@ mod scores;
 pub(crate) use options::{Method, Options};
 
 use super::fitting::{Refit, RefitLayer};
+use super::selection::Selection;
 use super::training::{Learning, Pace, Variables};
-use super::{Algorithm, Context, scopes};
-use crate::encoding::Encoding;
+use super::{Algorithm, Context};
 use crate::error::Result;
-use crate::graph::{Graph, Layer, NodeId, Patch, Weight};
-use crate::ops::Kind;
+use crate::graph::Constraint;
+use crate::graph::{Graph, Layer, Weight};
 use crate::runtime::{Hooks, InsertionPoint};
-use crate::summary::{Decision, Plan};
+use crate::summary::Plan;
 use options::Reach;
 use tch::Tensor;
 
@@ -23,11 +23,8 @@ const REFIT_SAMPLES: usize = 512;
 pub(crate) struct Sparsity {
     method: Method,
     options: Options,
-    /// Why each layer is left dense, if it is.
-    choices: Vec<(NodeId, Option<String>)>,
-    /// The first layer that uses each sparse weight.
-    layers: Vec<Layer>,
-    /// In training, one of each for each of those; scores only where they are learned.
+    selection: Selection,
+    /// In training, one of each for each weight; scores only where they are learned.
     masks: Vec<Tensor>,
     scores: Vec<Tensor>,
     pace: Option<Pace>,
@@ -35,35 +32,16 @@ pub(crate) struct Sparsity {
 
 impl Sparsity {
     pub fn new(method: Method, options: Options) -> Self {
-        let (choices, layers, masks, scores, pace) = Default::default();
-        Self { method, options, choices, layers, masks, scores, pace }
-    }
-
-    fn eligible(&self, graph: &Graph, id: NodeId) -> Result<Layer, String> {
-        let layer =
-            graph.layer(id).ok_or("its weight, bias or settings are computed as it runs")?;
-        let encoding = &graph.weight(layer.weight).encoding;
-        if !encoding.is_f32() || encoding.as_integer().is_some() {
-            return Err("its weight is not float32".to_owned());
-        }
-        let Options { ignored_scopes, target_scopes, params, .. } = &self.options;
-        let users = graph.weight_readers(layer.weight).iter().map(|reader| graph.node(reader.node));
-        let mut layers = users.filter(|user| Kind::WEIGHTED.contains(&user.kind()));
-        if let Some(reason) =
-            layers.find_map(|user| scopes::exclusion(&user.name, ignored_scopes, target_scopes))
-        {
-            return Err(reason.to_owned());
-        }
-        match params.as_ref().and_then(|params| params.pattern) {
-            Some(pattern) if masks::run_axis_length(&layer) % pattern.run != 0 => {
-                Err(format!("its input channels are not a multiple of {}", pattern.run))
-            }
-            _ => Ok(layer),
-        }
+        let (selection, masks, scores, pace) = Default::default();
+        Self { method, options, selection, masks, scores, pace }
     }
 
     fn weights(&self, graph: &Graph) -> Result<Vec<Tensor>> {
-        self.layers.iter().map(|layer| graph.weight(layer.weight).encoding.decode()).collect()
+        self.selection
+            .layers
+            .iter()
+            .map(|layer| graph.weight(layer.weight).encoding.decode())
+            .collect()
     }
 
     fn masks_at(&self, graph: &Graph, level: f64) -> Result<Vec<Tensor>> {
@@ -79,22 +57,19 @@ impl Sparsity {
             None => Ok((layer, masks::magnitudes(&weights[at], params.weight_importance)?)),
         };
         masks::choose(
-            &self.layers.iter().enumerate().map(score).collect::<Result<Vec<_>>>()?,
+            &self.selection.layers.iter().enumerate().map(score).collect::<Result<Vec<_>>>()?,
             level,
             params,
         )
     }
 
-    fn apply(&self, graph: &mut Graph, masks: &[Tensor]) -> Result<()> {
-        for (layer, mask) in self.layers.iter().zip(masks) {
-            let (stored, mut patch) =
-                (graph.weight(layer.weight), Patch::before(graph, layer.node));
-            let encoding = Encoding::Dense(stored.encoding.decode()?.f_mul(mask)?);
-            patch.set_weight(
+    fn apply(&self, graph: &mut Graph, masks: &[Tensor], zeros: Constraint) -> Result<()> {
+        for (layer, mask) in self.selection.layers.iter().zip(masks) {
+            let stored = graph.weight(layer.weight);
+            graph.set_weight(
                 layer.weight,
-                Weight { keeps_zeros: true, ..stored.with_encoding(encoding) },
-            );
-            graph.apply(patch)?;
+                Weight { zeros, ..stored.with_encoding(stored.encoding.masked(mask)?) },
+            )?;
         }
         Ok(())
     }
@@ -114,32 +89,27 @@ impl Sparsity {
 }
 
 impl Algorithm for Sparsity {
+    fn name(&self) -> &str {
+        self.method.name()
+    }
+
     fn place(&mut self, graph: &Graph, context: &Context) -> Result<()> {
-        scopes::require_matches(
-            context.reference,
-            self.options.ignored_scopes.0.iter().chain(&self.options.target_scopes.0),
-        )?;
-        for id in graph.nodes().into_iter().filter(|id| Kind::WEIGHTED.contains(&graph.kind(*id))) {
-            let layer = self.eligible(graph, id);
-            self.choices.push((id, layer.as_ref().err().cloned()));
-            self.layers.extend(
-                layer
-                    .ok()
-                    .filter(|layer| self.layers.iter().all(|known| known.weight != layer.weight)),
-            );
-        }
+        let Options { ignored_scopes, target_scopes, params, .. } = &self.options;
+        let refusal = |layer: &Layer| {
+            let run = params.as_ref()?.pattern?.run;
+            (masks::run_axis_length(layer) % run != 0)
+                .then(|| format!("its input channels are not a multiple of {run}"))
+        };
+        self.selection = Selection::new(graph, context, [ignored_scopes, target_scopes], refusal)?;
         Ok(())
     }
 
     /// Goes to the target in one shot, or with training, to where the schedule starts.
     fn fit(&mut self, graph: &mut Graph, context: &Context) -> Result<()> {
-        if self.layers.is_empty() {
-            tracing::warn!(
-                "no layer can be made sparse; `tchpress inspect` gives each layer's reason"
-            );
-        }
+        self.selection.warn_if_empty(self.method.name());
+        let zeros = if context.training.is_some() { Constraint::Live } else { Constraint::Fixed };
         let Some(params) = &self.options.params else {
-            return self.apply(graph, &self.masks_at(graph, 0.0)?);
+            return self.apply(graph, &self.masks_at(graph, 0.0)?, zeros);
         };
         if self.method == Method::RegularizationBased && context.training.is_none() {
             tracing::warn!(
@@ -150,17 +120,10 @@ impl Algorithm for Sparsity {
             .training
             .and_then(|course| self.options.schedule(course))
             .map_or(params.target(), |s| s.level(0));
-        if level == 0.0 {
-            return Ok(());
-        }
         let dense = graph.clone();
-        self.apply(graph, &self.masks_at(graph, level)?)?;
-        let Some(feed) = context.calibration else { return Ok(()) };
-        let users = self
-            .choices
-            .iter()
-            .filter(|(_, reason)| reason.is_none())
-            .filter_map(|(id, _)| graph.layer(*id));
+        self.apply(graph, &self.masks_at(graph, level)?, zeros)?;
+        let Some(feed) = context.calibration.filter(|_| level > 0.0) else { return Ok(()) };
+        let users = self.selection.users().filter_map(|id| graph.layer(id));
         let layers: Vec<RefitLayer> = users.map(RefitLayer::whole).collect();
         Refit { reference: &dense, context, feed, samples: REFIT_SAMPLES }.run(graph, &layers)
     }
@@ -172,7 +135,7 @@ impl Algorithm for Sparsity {
         variables: &mut Variables,
     ) -> Result<()> {
         let (name, Some(course)) = (self.method.name(), context.training) else { return Ok(()) };
-        for (layer, mask) in self.layers.iter().zip(self.masks_at(graph, 0.0)?) {
+        for (layer, mask) in self.selection.layers.iter().zip(self.masks_at(graph, 0.0)?) {
             let weight = graph.weight(layer.weight);
             self.masks.push(variables.add(
                 &format!("{name}/mask/{}", weight.name),
@@ -245,7 +208,7 @@ impl Algorithm for Sparsity {
 
     fn attach<'a>(&'a self, hooks: &mut Hooks<'a>) {
         let is_training = hooks.is_training;
-        for (at, (layer, mask)) in self.layers.iter().zip(&self.masks).enumerate() {
+        for (at, (layer, mask)) in self.selection.layers.iter().zip(&self.masks).enumerate() {
             hooks.add(InsertionPoint::Weight(layer.weight), move |weight| {
                 match is_training && self.learning()?.is_some() {
                     true => Ok(weight.f_mul(&scores::draw_mask(&self.scores[at])?)?),
@@ -256,21 +219,25 @@ impl Algorithm for Sparsity {
     }
 
     fn strip(&self, graph: &mut Graph) -> Result<()> {
-        self.apply(graph, &self.masks)
+        self.apply(graph, &self.masks, Constraint::Fixed)
+    }
+
+    /// The masks stay, as they are now.
+    fn release(
+        &mut self,
+        graph: &mut Graph,
+        _earlier: &Hooks,
+        variables: &mut Variables,
+    ) -> Result<()> {
+        self.settle(graph)?;
+        (self.scores, self.pace) = (Vec::new(), None);
+        let (is_own, is_mask) =
+            (Variables::owned_by(self.name()), format!("{}/mask/", self.name()));
+        variables.remove(|name, tensor| is_own(name, tensor) && !name.starts_with(&is_mask))
     }
 
     fn describe(&self, graph: &Graph, plan: &mut Plan) {
-        for (id, refusal) in &self.choices {
-            let (decision, reason) = match (refusal, self.method) {
-                (Some(reason), _) => ("left dense", reason.as_str()),
-                (None, Method::Constant) => ("zeros kept", "it is in scope"),
-                (None, _) => ("made sparse", "it is in scope"),
-            };
-            let (decision, reason) = (decision.to_owned(), reason.to_owned());
-            plan.decide(
-                &graph.node(*id).name,
-                Decision { algorithm: self.method.name(), decision, reason },
-            );
-        }
+        let outcome = if self.method == Method::Constant { "zeros kept" } else { "made sparse" };
+        self.selection.describe(graph, plan, self.name(), |_| outcome.to_owned());
     }
 }

@@ -2,6 +2,7 @@
 
 use crate::algorithms::scopes::Scopes;
 use crate::algorithms::training::{Course, Curve, Levels, Schedule, ScheduleKeys};
+use crate::error::first_fault;
 use serde::{Deserialize, Serialize};
 
 const DEFAULT_TARGET: f64 = 0.5;
@@ -147,10 +148,7 @@ impl Options {
                 "`compression_lr_multiplier` cannot be negative",
             ),
         ];
-        faults
-            .into_iter()
-            .find(|(holds, _)| *holds)
-            .map_or(Ok(()), |(_, fault)| Err(fault.to_owned()))
+        first_fault(faults)
     }
 
     /// Nothing for constant sparsity.

@@ -1,6 +1,7 @@
 //! The level of sparsity or pruning at each step, and the steps at which masks follow it.
 
 use super::Course;
+use crate::error::first_fault;
 use serde::{Deserialize, Serialize};
 
 const NNCF_POWER: f64 = 0.9;
@@ -132,10 +133,7 @@ impl ScheduleKeys {
         {
             tracing::warn!("this `schedule` has no use for {keys}");
         }
-        faults
-            .into_iter()
-            .find(|(holds, _)| *holds)
-            .map_or(Ok(()), |(_, fault)| Err(fault.to_owned()))
+        first_fault(faults)
     }
 
     pub fn resolve(&self, levels: Levels, course: Course) -> Schedule {

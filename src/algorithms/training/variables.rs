@@ -4,6 +4,7 @@
 use crate::encoding::fresh_copy;
 use crate::error::Result;
 use indexmap::IndexMap;
+use std::sync::PoisonError;
 use tch::nn::VarStore;
 use tch::{Device, Tensor};
 
@@ -41,6 +42,33 @@ impl Variables {
             self.store.root().set_group(group).add(&name, copy, learning != Learning::None);
         self.entries.insert(name, (variable.shallow_clone(), learning));
         Ok(variable)
+    }
+
+    /// Picks the variables that `algorithm` has named after itself.
+    pub fn owned_by(algorithm: &str) -> impl Fn(&str, &Tensor) -> bool {
+        let prefix = format!("{algorithm}/");
+        move |name, _| name.starts_with(&prefix)
+    }
+
+    /// Ends the learning of the variables that `picks`. Checkpoints still hold them.
+    pub fn freeze(&mut self, picks: impl Fn(&str, &Tensor) -> bool) -> Result<()> {
+        for (_, (tensor, learning)) in
+            self.entries.iter_mut().filter(|(name, (tensor, _))| picks(name, tensor))
+        {
+            *learning = Learning::None;
+            drop(tensor.f_set_requires_grad(false)?);
+            let mut stored = self.store.variables_.lock().unwrap_or_else(PoisonError::into_inner);
+            stored.trainable_variables.retain(|known| known.tensor.data_ptr() != tensor.data_ptr());
+        }
+        Ok(())
+    }
+
+    pub fn remove(&mut self, picks: impl Fn(&str, &Tensor) -> bool) -> Result<()> {
+        self.freeze(&picks)?;
+        self.entries.retain(|name, (tensor, _)| !picks(name, tensor));
+        let mut stored = self.store.variables_.lock().unwrap_or_else(PoisonError::into_inner);
+        stored.named_variables.retain(|name, _| self.entries.contains_key(name));
+        Ok(())
     }
 
     pub fn store(&self) -> &VarStore {

@@ -69,7 +69,7 @@ impl Rule for SplitQuantizer {
 
     fn pattern(&self) -> Pattern {
         Pattern::when(|node| node.op.full_name() == "aten::fake_quantize_per_tensor_affine")
-            .argument("quant_min", crate::libtorch::Literal::Int(0))
+            .attribute("quant_min", 0)
     }
 
     fn rewrite(&self, graph: &Graph, found: &Match) -> Result<Option<Patch>> {

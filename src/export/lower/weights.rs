@@ -1,10 +1,10 @@
-//! Stored integer weights, as operands and as the floats that they expand to.
+//! Stored weights with a scale, as operands and as the floats that they expand to.
 
 use super::codes::INT32;
 use crate::error::{Error, Result};
 use crate::graph::{Graph, Operand, Patch, Weight, WeightId};
 
-/// The two tensors of an integer weight.
+/// The two factors of a weight that has a scale.
 pub(super) struct IntegerOperands {
     pub codes: Operand,
     scale: Operand,
@@ -15,15 +15,18 @@ pub(super) struct IntegerOperands {
 impl IntegerOperands {
     pub fn add(graph: &Graph, patch: &mut Patch, id: WeightId) -> Result<Self> {
         let Weight { name, encoding, .. } = graph.weight(id);
-        let integer = encoding
-            .as_integer()
-            .ok_or_else(|| Error::internal(format!("{name} is not integer")))?;
-        let axis = integer.scale.size().iter().position(|size| *size > 1).unwrap_or(0);
+        let (codes, Some(scale)) = encoding.factors() else {
+            return Err(Error::internal(format!("{name} has no scale")));
+        };
+        let axis = scale.size().iter().position(|size| *size > 1).unwrap_or(0);
         let mut add = |tensor: &tch::Tensor| {
             patch.add_weight(Weight::constant(name.clone(), tensor.shallow_clone()))
         };
-        let channels = (axis as i64, integer.codes.size()[axis]);
-        Ok(Self { codes: add(&integer.codes), scale: add(&integer.scale), channels })
+        Ok(Self {
+            codes: add(codes),
+            scale: add(scale),
+            channels: (axis as i64, codes.size()[axis]),
+        })
     }
 
     pub fn scale_per_channel(&self, patch: &mut Patch, channels: i64) -> Result<Operand> {
@@ -33,11 +36,11 @@ impl IntegerOperands {
     }
 }
 
-/// Every integer weight that no kernel took becomes floats when the file is loaded.
+/// Every weight with a scale that no kernel took becomes floats when the file is loaded.
 pub(super) fn expand_on_load(graph: &mut Graph, keeps_quantizers: bool) -> Result<()> {
-    let integers: Vec<WeightId> =
-        graph.weight_ids().filter(|id| graph.weight(*id).encoding.as_integer().is_some()).collect();
-    for id in integers {
+    let scaled = graph.weight_ids().filter(|id| graph.weight(*id).encoding.factors().1.is_some());
+    for id in scaled.collect::<Vec<WeightId>>() {
+        let keeps_quantizers = keeps_quantizers && graph.weight(id).encoding.as_integer().is_some();
         for reader in graph.weight_readers(id).clone() {
             let mut patch = Patch::before(graph, reader.node);
             let weight = IntegerOperands::add(graph, &mut patch, id)?;

@@ -1,20 +1,19 @@
 //! A checkpoint: one safetensors file. `docs/formats.md` describes it.
 
+use crate::data::SAFETENSORS_KINDS;
 use crate::error::{Error, Result};
 use crate::export::{temporary_prefix, write_atomically};
 use indexmap::IndexMap;
-use safetensors::tensor::{Dtype, SafeTensors, TensorView};
+use safetensors::tensor::{SafeTensors, TensorView};
 use serde::{Deserialize, Serialize};
 use serde_json::Value as Json;
 use sha2::{Digest, Sha256};
 use std::cell::OnceCell;
 use std::path::{Path, PathBuf};
-use tch::{Device, Kind, Tensor};
+use tch::{Device, Tensor};
 
 const FILE_NAME: &str = "checkpoint.safetensors";
 const FORMAT_VERSION: &str = "1";
-const KINDS: [(Kind, Dtype); 3] =
-    [(Kind::Float, Dtype::F32), (Kind::Double, Dtype::F64), (Kind::Bool, Dtype::BOOL)];
 
 /// What a checkpoint belongs to.
 pub(in crate::session) struct Identity {
@@ -63,6 +62,9 @@ pub(super) fn prepare_folder(folder: &Path) -> Result<()> {
 pub(super) struct Checkpoint {
     pub identity: IndexMap<String, Json>,
     pub step: u64,
+    /// The algorithms that had been stripped.
+    #[serde(default)]
+    pub stripped: Vec<String>,
     /// The built-in loop's own state.
     pub run: Option<super::run::State>,
     #[serde(skip)]
@@ -121,7 +123,7 @@ impl Checkpoint {
         let mut contents = Vec::new();
         for (name, tensor) in &self.tensors {
             let kind = tensor.f_kind()?;
-            let (_, dtype) = KINDS
+            let (_, dtype) = SAFETENSORS_KINDS
                 .iter()
                 .find(|(known, _)| *known == kind)
                 .ok_or("a variable has an unknown type")?;
@@ -175,7 +177,7 @@ impl Checkpoint {
         for (name, view) in
             SafeTensors::deserialize(bytes).map_err(|cause| damaged(&cause))?.tensors()
         {
-            let (kind, _) = KINDS
+            let (kind, _) = SAFETENSORS_KINDS
                 .iter()
                 .find(|(_, dtype)| *dtype == view.dtype())
                 .ok_or_else(|| damaged(&"an unknown type"))?;

@@ -1,7 +1,7 @@
 //! The loss on labels.
 
 use crate::error::{Error, Result};
-use crate::metrics::{IGNORED_LABEL, are_probabilities};
+use crate::metrics::{IGNORED_LABEL, are_probabilities, checked_labels};
 use tch::{Kind, Reduction, Tensor};
 
 /// Classes lie along the last axis of `output`, or for a label per pixel, along axis 1.
@@ -20,17 +20,9 @@ pub(super) fn cross_entropy(output: &Tensor, labels: &Tensor, origin: &str) -> R
              without `labels`, training imitates the float model"
         )));
     }
-    let labels = labels.f_to_device(output.device())?.f_to_kind(Kind::Int64)?.f_reshape([-1])?;
+    let labels = checked_labels(labels, classes, output.device())
+        .map_err(|error| fail(error.to_string()))?;
     let scored = labels.f_ne(IGNORED_LABEL)?;
-    let stray = labels.f_masked_select(
-        &labels.f_clamp(0, classes - 1)?.f_ne_tensor(&labels)?.f_logical_and(&scored)?,
-    )?;
-    if stray.numel() > 0 {
-        return Err(fail(format!(
-            "a label is {}, but the model has {classes} classes",
-            stray.f_int64_value(&[0])?
-        )));
-    }
     let rows = scores.f_reshape([-1, classes])?;
     let logits = if are_probabilities(&rows)? { rows.f_clamp_min(1e-30)?.f_log()? } else { rows };
     let total =

@@ -12,10 +12,13 @@ pub(super) use checkpoint::Identity;
 pub(super) use run::Run;
 
 use super::Session;
+use crate::algorithms::distillation;
 use crate::algorithms::training::{Learning, Variables};
 use crate::encoding::Encoding;
-use crate::error::{Error, Result};
-use crate::graph::{Patch, WeightId};
+use crate::error::{Error, Result, suggestion};
+use crate::graph::Constraint;
+use crate::graph::WeightId;
+use crate::runtime::Hooks;
 use checkpoint::Checkpoint;
 use std::collections::BTreeSet;
 use std::path::Path;
@@ -57,6 +60,32 @@ impl Session {
         self.each_algorithm(|algorithm, graph, context| algorithm.advance(graph, context, step))
     }
 
+    /// Makes the present result of one algorithm, named as in the config, final while the others go
+    /// on. What it was learning leaves [`Self::var_store`]'s trainable variables: for
+    /// `weight_clustering`, the centroids and the shadow weights. The model computes as before.
+    pub fn strip(&mut self, algorithm: &str) -> Result<()> {
+        let _guard = tch::no_grad_guard();
+        if self.released.iter().any(|known| known == algorithm) {
+            return Ok(());
+        }
+        let position =
+            self.algorithms.iter().position(|own| own.name() == algorithm && !algorithm.is_empty());
+        if let Some((earlier, [own, ..])) = position.map(|at| self.algorithms.split_at_mut(at)) {
+            let mut hooks = Hooks::default();
+            earlier.iter().for_each(|algorithm| algorithm.attach(&mut hooks));
+            own.release(&mut self.graph, &hooks, &mut self.variables)?;
+        } else if algorithm == distillation::NAME && self.distillation.is_some() {
+            (self.distillation, self.distillation_loss) = (None, None);
+        } else {
+            let hint = suggestion(algorithm, self.algorithms.iter().map(|own| own.name()));
+            return Err(Error::Config(format!(
+                "the config has no algorithm `{algorithm}` to strip{hint}"
+            )));
+        }
+        self.released.push(algorithm.to_owned());
+        Ok(())
+    }
+
     /// The optimizer steps counted so far.
     pub fn current_step(&self) -> u64 {
         self.step
@@ -85,6 +114,7 @@ impl Session {
         Ok(Checkpoint {
             identity: self.identity.describe()?,
             step: self.step,
+            stripped: self.released.clone(),
             run: None,
             tensors: tensors.collect(),
         })
@@ -95,6 +125,15 @@ impl Session {
         let Some(checkpoint) = Checkpoint::load(folder, &self.identity.describe()?)? else {
             return Ok(None);
         };
+        if let Some(name) = self.released.iter().find(|name| !checkpoint.stripped.contains(name)) {
+            return Err(Error::file(
+                folder,
+                format!(
+                    "its checkpoint is from before `{name}` was stripped; load it in a new session"
+                ),
+            ));
+        }
+        checkpoint.stripped.iter().try_for_each(|name| self.strip(name))?;
         checkpoint.restore(
             self.variables.iter().map(|(name, tensor, _)| (name.to_owned(), tensor)),
             folder,
@@ -120,28 +159,26 @@ impl Session {
         let (graph, body) = (&mut self.graph, self.method.body);
         let inputs = graph.nodes_under(body).into_iter().flat_map(|id| &graph.node(id).inputs);
         let ids: BTreeSet<WeightId> = inputs.filter_map(|input| input.weight()).collect();
-        let Some(anchor) = graph.nodes_in(body).next_back() else { return Ok(()) };
-        let mut patch = Patch::before(graph, anchor);
         for id in ids {
             let weight = graph.weight(id);
-            if let (Encoding::Dense(tensor), true) =
-                (&weight.encoding, weight.encoding.is_f32() && !weight.pinned)
-            {
+            // Of a weight whose clusters are fixed, only the centroids learn.
+            let is_free =
+                weight.encoding.is_f32() && !weight.pinned && weight.clusters != Constraint::Fixed;
+            if let (Encoding::Dense(tensor), true) = (&weight.encoding, is_free) {
                 let learning = if weight.is_parameter { Learning::Weight } else { Learning::None };
                 let variable =
                     self.variables.add(&format!("model/{}", weight.name), tensor, learning)?;
-                patch.set_weight(id, weight.with_encoding(Encoding::Dense(variable)));
+                graph.set_encoding(id, Encoding::Dense(variable))?;
             }
-        }
-        graph.apply(patch)?;
-        if self.variables.iter().all(|(.., learning)| learning == Learning::None) {
-            return Err(Error::Model(format!("{} has no float32 parameters to train", self.name)));
         }
         let mut variables = std::mem::replace(&mut self.variables, Variables::new(self.device));
         self.each_algorithm(|algorithm, graph, context| {
             algorithm.start_training(graph, context, &mut variables)
         })?;
         self.variables = variables;
+        if self.variables.iter().all(|(.., learning)| learning == Learning::None) {
+            return Err(Error::Model(format!("{} has no float32 parameters to train", self.name)));
+        }
         self.set_step(0)
     }
 

@@ -4,7 +4,7 @@ use super::Run;
 use super::checkpoint::prepare_folder;
 use crate::algorithms::training::Course;
 use crate::config::AccuracyMode;
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, first_fault};
 use crate::session::SessionBuilder;
 use crate::session::feeds::Feeds;
 
@@ -42,9 +42,7 @@ impl SessionBuilder<'_> {
                 "`adaptive_compression_level` needs pruning, or magnitude or RB sparsity",
             ),
         ];
-        if let Some((_, fault)) = faults.into_iter().find(|(holds, _)| *holds) {
-            return Err(Error::Config(fault.to_owned()));
-        }
+        first_fault(faults).map_err(Error::Config)?;
         let Some(feed) = feeds.training.clone() else {
             if !options.is_empty() {
                 tracing::info!(

@@ -56,8 +56,8 @@ impl DryRun<'_> {
 
     fn has_own_float_weight(&self, layer: &Layer) -> Result<(), Stop> {
         let (graph, encoding) = (self.graph, &self.graph.weight(layer.weight).encoding);
-        if encoding.as_integer().is_some() {
-            return Err("is already quantized; prune the float model");
+        if encoding.origin().is_some() {
+            return Err("is stored by a weight compression algorithm");
         }
         if !encoding.is_f32() {
             return Err("has a weight that is not float32");

@@ -1,0 +1,224 @@
+//! Weights that share a few values, and so are stored as small indices into a table.
+
+mod centroids;
+mod options;
+
+pub(crate) use options::Options;
+
+use super::fitting::{LayerStatistics, Measure, Pass, correct_bias, gptq};
+use super::selection::Selection;
+use super::training::{Learning, Variables};
+use super::{Algorithm, Context};
+use crate::encoding::{Encoding, is_finite, straight_through};
+use crate::error::{Error, Result};
+use crate::graph::{Constraint, Graph, Layer, Weight};
+use crate::runtime::{Hooks, InsertionPoint};
+use crate::summary::Plan;
+use tch::Tensor;
+
+pub(crate) const NAME: &str = "weight_clustering";
+/// How far a shadow weight may start from its centroid, as a share of the way to the next one.
+const MAX_LEEWAY: f64 = 0.4;
+
+pub(crate) struct Clustering {
+    options: Options,
+    selection: Selection,
+    /// While they are being learned, the tables of each weight: one row, or one for each filter.
+    /// The graph then holds a shadow weight, which says what centroid each element takes.
+    tables: Vec<Tensor>,
+}
+
+impl Clustering {
+    pub fn new(options: Options) -> Self {
+        Self { options, selection: Selection::default(), tables: Vec::new() }
+    }
+
+    /// Returns the weight's tables.
+    fn fit_layer(
+        &self,
+        graph: &mut Graph,
+        layer: &Layer,
+        statistics: Option<&LayerStatistics>,
+        context: &Context,
+    ) -> Result<Tensor> {
+        let (params, stored) = (self.options.params, graph.weight(layer.weight));
+        let rows = layer.rows(&stored.encoding.decode()?)?;
+        if !is_finite(&rows)? {
+            return Err(Error::Torch("the weight holds infinite or NaN values".to_owned()));
+        }
+        let has_zeros = params.preserve_sparsity && stored.encoding.zero_count()? > 0;
+        let zeros =
+            if has_zeros && !stored.zeros.holds() { Constraint::Fixed } else { stored.zeros };
+        let measured = statistics.filter(|statistics| statistics.rows() > 0.0);
+        let covariance = measured.map(LayerStatistics::covariance).transpose()?;
+
+        let mut counts = match &covariance {
+            Some(covariance) => LayerStatistics::importance(covariance, rows.size()[0])?,
+            None => rows.f_ones_like()?,
+        };
+        if zeros.holds() {
+            counts = counts.f_mul(&rows.f_ne(0)?)?;
+        }
+        let shape = [if params.cluster_per_channel { rows.size()[0] } else { 1 }, -1];
+        // Zero is one of the clusters where it is kept.
+        let count = params.number_of_clusters - i64::from(zeros.holds());
+        let mut random = fastrand::Rng::with_seed(context.seed ^ layer.node.index() as u64);
+        let tables = centroids::find(
+            &rows.f_reshape(shape)?,
+            &counts.f_reshape(shape)?,
+            count,
+            params.cluster_centroids_init,
+            &mut random,
+        )?;
+
+        let borders = centroids::borders(&tables)?;
+        let nearest = |values: &Tensor, _| {
+            let positions = centroids::position_among(&borders, &values.f_reshape(shape)?)?;
+            Ok(tables.f_gather(1, &positions, false)?.f_view_as(values)?)
+        };
+        let clustered = match covariance.zip(measured) {
+            Some((covariance, measured)) => {
+                gptq::round(&rows, covariance, measured.rows(), zeros.holds(), &nearest)?
+            }
+            None if zeros.holds() => nearest(&rows, 0)?.f_mul(&rows.f_ne(0)?)?,
+            None => nearest(&rows, 0)?,
+        };
+        let lost = rows.f_sub(&clustered)?;
+        let (clusters, values) = match context.training {
+            Some(_) => (Constraint::Live, shadow(&clustered, &lost, &tables)?),
+            None => (Constraint::Fixed, clustered),
+        };
+        let encoding = stored.encoding.with_values(layer.weight_from_rows(&values)?)?;
+        graph.set_weight(
+            layer.weight,
+            Weight { zeros, clusters, ..stored.with_encoding(encoding) },
+        )?;
+        correct_bias(graph, layer, statistics, &lost)?;
+        Ok(tables)
+    }
+
+    fn live(&self) -> impl Iterator<Item = (&Layer, &Tensor)> {
+        self.selection.layers.iter().zip(&self.tables)
+    }
+}
+
+/// The nearest values to the float ones that still take the same centroids.
+fn shadow(clustered: &Tensor, lost: &Tensor, tables: &Tensor) -> Result<Tensor> {
+    let gaps =
+        tables.f_diff::<Tensor>(1, 1, None, None)?.f_pad([1, 1], "constant", f64::INFINITY)?;
+    let least_gaps = gaps.f_slice(1, 1, None, 1)?.f_minimum(&gaps.f_slice(1, 0, -1, 1)?)?;
+    let positions = centroids::nearest(tables, &clustered.f_reshape([tables.size()[0], -1])?)?;
+    let leeway =
+        least_gaps.f_gather(1, &positions, false)?.f_view_as(lost)?.f_mul_scalar(MAX_LEEWAY)?;
+    Ok(clustered.f_add(&lost.f_clamp_tensor(Some(&leeway.f_neg()?), Some(&leeway))?)?)
+}
+
+/// Centroids get the summed gradients of their elements, and the shadow gets each one's own. A
+/// shadow is exactly zero only under a mask, which so holds.
+fn project(layer: &Layer, tables: &Tensor, shadow: &Tensor) -> Result<Tensor> {
+    let (tables, rows) = (tables.f_sort(1, false)?.0, layer.rows(&shadow.f_detach()?)?);
+    let positions =
+        centroids::nearest(&tables.f_detach()?, &rows.f_reshape([tables.size()[0], -1])?)?;
+    let clustered =
+        tables.f_gather(1, &positions, false)?.f_view_as(&rows)?.f_mul(&rows.f_ne(0)?)?;
+    straight_through(&layer.weight_from_rows(&clustered)?, shadow)
+}
+
+fn fix(graph: &mut Graph, layer: &Layer, values: Tensor) -> Result<()> {
+    let weight = graph.weight(layer.weight).with_encoding(Encoding::Dense(values));
+    graph.set_weight(layer.weight, Weight { clusters: Constraint::Fixed, ..weight })
+}
+
+impl Algorithm for Clustering {
+    fn name(&self) -> &str {
+        NAME
+    }
+
+    fn place(&mut self, graph: &Graph, context: &Context) -> Result<()> {
+        let Options { params, ignored_scopes, target_scopes } = &self.options;
+        let refusal = |layer: &Layer| {
+            let tables =
+                if params.cluster_per_channel { layer.shape[layer.filter_axis()] } else { 1 };
+            if layer.is_depthwise() {
+                return Some("it is depthwise".to_owned());
+            }
+            let is_small =
+                layer.shape.iter().product::<i64>() / tables <= params.number_of_clusters;
+            is_small.then(|| "it has no more weights than clusters".to_owned())
+        };
+        self.selection = Selection::new(graph, context, [ignored_scopes, target_scopes], refusal)?;
+        Ok(())
+    }
+
+    fn fit(&mut self, graph: &mut Graph, context: &Context) -> Result<()> {
+        self.selection.warn_if_empty(NAME);
+        let (layers, hooks) = (&self.selection.layers, &Hooks::default());
+        let mut tables: Vec<Tensor> = layers.iter().map(|_| Tensor::new()).collect();
+        let pass = Pass {
+            stage: "clustering",
+            context,
+            hooks,
+            measure: Measure::Covariances,
+            samples: Pass::DEFAULT_SAMPLES,
+        };
+        pass.run(graph, layers, |graph, at, statistics| {
+            self.fit_layer(graph, &layers[at], statistics, context).map(|own| tables[at] = own)
+        })?;
+        self.tables = context.training.map(|_| tables).unwrap_or_default();
+        Ok(())
+    }
+
+    fn start_training(
+        &mut self,
+        graph: &Graph,
+        _context: &Context,
+        variables: &mut Variables,
+    ) -> Result<()> {
+        for (layer, tables) in self.selection.layers.iter().zip(&mut self.tables) {
+            let name = format!("{NAME}/centroids/{}", graph.weight(layer.weight).name);
+            *tables = variables.add(&name, tables, Learning::Weight)?;
+        }
+        Ok(())
+    }
+
+    fn attach<'a>(&'a self, hooks: &mut Hooks<'a>) {
+        for (layer, tables) in self.live() {
+            hooks
+                .add(InsertionPoint::Weight(layer.weight), |shadow| project(layer, tables, shadow));
+        }
+    }
+
+    /// Each shadow takes the clustered values, and learns no more.
+    fn release(
+        &mut self,
+        graph: &mut Graph,
+        earlier: &Hooks,
+        variables: &mut Variables,
+    ) -> Result<()> {
+        for (layer, tables) in self.live() {
+            let mut shadow = graph.weight(layer.weight).encoding.decode()?;
+            let masked =
+                earlier.transform(InsertionPoint::Weight(layer.weight), shadow.shallow_clone())?;
+            shadow.f_copy_(&project(layer, tables, &masked)?)?;
+            variables.freeze(|_, variable| variable.data_ptr() == shadow.data_ptr())?;
+            fix(graph, layer, shadow)?;
+        }
+        self.tables.clear();
+        variables.remove(Variables::owned_by(NAME))
+    }
+
+    fn strip(&self, graph: &mut Graph) -> Result<()> {
+        self.live().try_for_each(|(layer, tables)| {
+            let values = project(layer, tables, &graph.weight(layer.weight).encoding.decode()?)?;
+            fix(graph, layer, values)
+        })
+    }
+
+    fn describe(&self, graph: &Graph, plan: &mut Plan) {
+        let params = self.options.params;
+        let reach = if params.cluster_per_channel { " for each filter" } else { "" };
+        self.selection.describe(graph, plan, NAME, |_| {
+            format!("{} clusters{reach}", params.number_of_clusters)
+        });
+    }
+}

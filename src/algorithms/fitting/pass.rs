@@ -1,0 +1,99 @@
+//! Visits weights front to back, each with the statistics of the inputs that it will really get.
+
+use super::{Driver, LayerStatistics, shift_biases};
+use crate::algorithms::Context;
+use crate::error::Result;
+use crate::graph::{Graph, Layer, Operand};
+use crate::ops::Kind;
+use crate::runtime::Hooks;
+use tch::Tensor;
+
+const MIN_ROWS: i64 = 8192;
+const ROWS_PER_INPUT: i64 = 4;
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Measure {
+    Nothing,
+    Means,
+    Covariances,
+}
+
+pub(crate) struct Pass<'a> {
+    pub stage: &'static str,
+    pub context: &'a Context<'a>,
+    pub hooks: &'a Hooks<'a>,
+    pub measure: Measure,
+    pub samples: usize,
+}
+
+impl Pass<'_> {
+    pub const DEFAULT_SAMPLES: usize = 256;
+
+    /// `layers` are in program order, one for each weight, and `fit` gets a position among them.
+    /// It gets no statistics without data, nor for a shared weight: fitting that to one use would
+    /// harm the others.
+    pub fn run(
+        &self,
+        graph: &mut Graph,
+        layers: &[Layer],
+        mut fit: impl FnMut(&mut Graph, usize, Option<&LayerStatistics>) -> Result<()>,
+    ) -> Result<()> {
+        let context = self.context;
+        let feed = context.calibration.filter(|_| self.measure != Measure::Nothing);
+        let is_driven = |at: &usize| {
+            let layer = &layers[*at];
+            feed.is_some()
+                && layer.kernel_family().is_some()
+                && graph.block_of(layer.node) == context.body
+                && graph.weight_readers(layer.weight).len() == 1
+        };
+        let (driven, others): (Vec<usize>, Vec<usize>) = (0..layers.len()).partition(is_driven);
+        let stops: Vec<_> = driven.iter().map(|at| layers[*at].node).collect();
+        let driver = feed
+            .filter(|_| !stops.is_empty())
+            .map(|feed| Driver::new(context, graph, feed, self.samples, &stops));
+        let (mut driver, mut last) =
+            (driver.transpose()?, None::<(Option<Operand>, LayerStatistics)>);
+        // The others come first, as a driven layer's input may depend on any of them.
+        context.progress.each(self.stage, others.iter().chain(&driven), |&at| {
+            let (layer, name) = (&layers[at], graph.node(layers[at].node).name.clone());
+            if let Some(driver) = driver.as_mut().filter(|_| driven.binary_search(&at).is_ok()) {
+                // Such as the queries, keys and values of one attention.
+                let input = graph.operand(layer.input());
+                let source =
+                    (layer.kind == Kind::Linear && !graph.is_pinned(input)).then(|| input.clone());
+                if source.is_none() || last.as_ref().is_none_or(|(known, _)| *known != source) {
+                    drop(last.take());
+                    last = Some((source, self.gather(driver, graph, layer)?));
+                }
+            }
+            fit(graph, at, last.as_ref().map(|(_, statistics)| statistics))
+                .map_err(|error| error.at(&name))
+        })
+    }
+
+    fn gather(&self, driver: &mut Driver, graph: &Graph, layer: &Layer) -> Result<LayerStatistics> {
+        let rows = match self.measure {
+            Measure::Covariances => MIN_ROWS.max(ROWS_PER_INPUT * layer.inputs_per_filter()),
+            _ => 0,
+        };
+        let mut statistics =
+            LayerStatistics::new(layer, rows, driver.batches_at(layer.node), self.context.seed);
+        driver.visit(graph, self.hooks, layer.input(), |input, _| statistics.add(input, None))?;
+        Ok(statistics)
+    }
+}
+
+/// Gives the bias the mean output of the part of the weight that was `lost`.
+///
+/// Only this layer's own error is taken out. Matching the float model's means as well would
+/// spread the errors of a few active positions over all, and that grows from layer to layer.
+pub(crate) fn correct_bias(
+    graph: &mut Graph,
+    layer: &Layer,
+    statistics: Option<&LayerStatistics>,
+    lost: &Tensor,
+) -> Result<()> {
+    let shift = statistics.map(|statistics| statistics.mean_response(lost)).transpose()?;
+    shift_biases(graph, shift.map(|shift| (layer.node, shift)))
+}

@@ -1,0 +1,94 @@
+//! Which layers' weights an algorithm takes, and why not the others.
+
+use super::Context;
+use super::scopes::{self, Scopes};
+use crate::error::Result;
+use crate::graph::{Graph, Layer, NodeId};
+use crate::ops::Kind;
+use crate::summary::{Decision, Plan};
+use std::collections::HashSet;
+
+#[derive(Default)]
+pub(super) struct Selection {
+    /// Why each layer is left alone, if it is.
+    choices: Vec<(NodeId, Option<String>)>,
+    /// The first layer that uses each weight that is taken.
+    pub layers: Vec<Layer>,
+}
+
+impl Selection {
+    /// `refusal` gives the algorithm's own reasons.
+    pub fn new(
+        graph: &Graph,
+        context: &Context,
+        [ignored, targets]: [&Scopes; 2],
+        refusal: impl Fn(&Layer) -> Option<String>,
+    ) -> Result<Self> {
+        scopes::require_matches(graph, context, ignored.0.iter().chain(&targets.0))?;
+        let eligible = |id: NodeId| -> Result<Layer, String> {
+            let layer = float_layer(graph, id)?;
+            let users = graph
+                .weight_readers(layer.weight)
+                .iter()
+                .filter_map(|reader| graph.layer(reader.node));
+            let reason = |user: Layer| {
+                let excluded = scopes::exclusion(&graph.node(user.node).name, ignored, targets);
+                excluded.map(str::to_owned).or_else(|| refusal(&user))
+            };
+            users
+                .filter(|user| user.weight == layer.weight)
+                .find_map(reason)
+                .map_or(Ok(layer.clone()), Err)
+        };
+        let (mut selection, mut taken) = (Self::default(), HashSet::new());
+        for id in graph.nodes().into_iter().filter(|id| Kind::WEIGHTED.contains(&graph.kind(*id))) {
+            let layer = eligible(id);
+            selection.choices.push((id, layer.as_ref().err().cloned()));
+            selection.layers.extend(layer.ok().filter(|layer| taken.insert(layer.weight)));
+        }
+        Ok(selection)
+    }
+
+    pub fn warn_if_empty(&self, algorithm: &str) {
+        if self.layers.is_empty() {
+            tracing::warn!(
+                "`{algorithm}` takes no layer; `tchpress inspect` gives each layer's reason"
+            );
+        }
+    }
+
+    /// Every layer that uses a weight which is taken.
+    pub fn users(&self) -> impl Iterator<Item = NodeId> {
+        self.choices.iter().filter(|(_, refusal)| refusal.is_none()).map(|(id, _)| *id)
+    }
+
+    pub fn describe(
+        &self,
+        graph: &Graph,
+        plan: &mut Plan,
+        algorithm: &str,
+        outcome: impl Fn(NodeId) -> String,
+    ) {
+        for (id, refusal) in &self.choices {
+            let (decision, reason) = match refusal {
+                Some(reason) => ("left alone".to_owned(), reason.clone()),
+                None => (outcome(*id), "it is in scope".to_owned()),
+            };
+            plan.decide(
+                &graph.node(*id).name,
+                Decision { algorithm: algorithm.to_owned(), decision, reason },
+            );
+        }
+    }
+}
+
+/// The layer, or why no algorithm can change its weight.
+pub(super) fn float_layer(graph: &Graph, id: NodeId) -> Result<Layer, String> {
+    let layer = graph.layer(id).ok_or("its weight, bias or settings are computed as it runs")?;
+    match &graph.weight(layer.weight).encoding {
+        encoding if !encoding.is_f32() => Err("its weight is not float32".to_owned()),
+        encoding => encoding
+            .origin()
+            .map_or(Ok(layer), |origin| Err(format!("`{}` stores its weight", origin.algorithm))),
+    }
+}

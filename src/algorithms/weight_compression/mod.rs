@@ -1,0 +1,235 @@
+//! Runs any [`WeightCompression`] as an algorithm.
+
+mod interface;
+mod split;
+
+pub use interface::{LayerInfo, WeightCompression};
+
+use super::fitting::{LayerStatistics, Measure, Pass, correct_bias};
+use super::scopes::Scopes;
+use super::selection::Selection;
+use super::training::{Learning, Variables};
+use super::{Algorithm, Context};
+use crate::encoding::{Encoding, Fragment, Origin, ScaledWeight, fresh_copy};
+use crate::error::{Error, Result};
+use crate::graph::{Graph, Layer};
+use crate::runtime::{Hooks, InsertionPoint};
+use crate::summary::Plan;
+use serde::{Deserialize, Serialize};
+use std::fmt;
+use std::sync::Arc;
+use tch::{Device, Kind, Tensor};
+
+/// The section of a config that names such an algorithm.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(crate) struct Options {
+    pub params: serde_json::Map<String, serde_json::Value>,
+    ignored_scopes: Scopes,
+    target_scopes: Scopes,
+}
+
+#[derive(Clone, Serialize)]
+pub(crate) struct Configured {
+    pub algorithm: String,
+    #[serde(flatten)]
+    pub options: Options,
+    #[serde(skip)]
+    pub method: Arc<dyn WeightCompression>,
+}
+
+impl fmt::Debug for Configured {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple(&self.algorithm).field(&self.options).finish()
+    }
+}
+
+pub(crate) struct Host {
+    configured: Configured,
+    selection: Option<Selection>,
+    /// While they are being learned, the training tensors of each weight that is not split.
+    tensors: Vec<(LayerInfo, Vec<Tensor>)>,
+    /// What those weights are in the file, once training has ended.
+    stored: Vec<Encoding>,
+}
+
+impl Host {
+    pub fn new(configured: Configured) -> Self {
+        Self { configured, selection: None, tensors: Vec::new(), stored: Vec::new() }
+    }
+
+    fn select(&self, graph: &Graph, context: &Context) -> Result<Selection> {
+        let Configured { options, method, .. } = &self.configured;
+        let refusal = |layer: &Layer| {
+            let weight = graph.weight(layer.weight);
+            if !matches!(weight.encoding, Encoding::Dense(_))
+                || weight.zeros.holds()
+                || weight.clusters.holds()
+            {
+                return Some("its weight is already compressed".to_owned());
+            }
+            let unsplittable = method.factorises().then(|| split::refusal(graph, layer)).flatten();
+            unsplittable.map(str::to_owned).or_else(|| method.refusal(&info(graph, layer)))
+        };
+        Selection::new(graph, context, [&options.ignored_scopes, &options.target_scopes], refusal)
+    }
+
+    fn replace(
+        &mut self,
+        graph: &mut Graph,
+        layer: &Layer,
+        statistics: Option<&LayerStatistics>,
+        context: &Context,
+    ) -> Result<()> {
+        let (method, weight) =
+            (&self.configured.method, graph.weight(layer.weight).encoding.decode()?);
+        let covariance = statistics
+            .filter(|own| own.rows() > 0.0)
+            .map(LayerStatistics::covariance)
+            .transpose()?;
+        let mut info = LayerInfo { covariance, ..info(graph, layer) };
+        let tensors = method.training_tensors(&info, &fresh_copy(&weight, context.device)?)?;
+        info.covariance = None;
+        let lost = weight.f_sub(&self.project(&info, &tensors)?)?;
+        correct_bias(graph, layer, statistics, &lost)?;
+        if method.factorises() {
+            let [left, right] = &tensors[..] else {
+                return Err(self.fault(&info, "needs two training tensors to factorise"));
+            };
+            return split::split(graph, layer, left, right);
+        }
+        graph
+            .set_encoding(layer.weight, self.store(&info, &tensors)?.to_device(context.device)?)?;
+        self.tensors.extend(context.training.map(|_| (info, tensors)));
+        Ok(())
+    }
+
+    fn project(&self, info: &LayerInfo, tensors: &[Tensor]) -> Result<Tensor> {
+        let weight = self.configured.method.project(info, tensors)?;
+        self.require_weight(info, &weight, "project")?;
+        Ok(weight.f_reshape(info.shape())?)
+    }
+
+    fn store(&self, info: &LayerInfo, tensors: &[Tensor]) -> Result<Encoding> {
+        let Configured { algorithm, method, .. } = &self.configured;
+        let copy =
+            |tensor: &Tensor| Ok(Fragment::from(&fresh_copy(&tensor.f_detach()?, Device::Cpu)?));
+        let stored: Vec<Fragment> =
+            method.compress(info, tensors)?.iter().map(copy).collect::<Result<_>>()?;
+        let fragment = method.decompress(info, &stored)?;
+        self.require_weight(info, &fragment.to_tensor()?, "decompress")?;
+        let fragment = fragment.call("aten::reshape", [info.shape().into()])?;
+        let values = fragment
+            .to_tensor()?
+            .f_to_device(tensors.first().map_or(Device::Cpu, Tensor::device))?;
+        Ok(Encoding::Scaled(ScaledWeight::new(
+            values,
+            Some(Origin { algorithm: algorithm.clone(), fragment }),
+        )?))
+    }
+
+    fn require_weight(&self, info: &LayerInfo, weight: &Tensor, step: &str) -> Result<()> {
+        let (kind, shape, wanted) = (weight.f_kind()?, weight.size(), info.shape());
+        if kind == Kind::Float && weight.numel() as i64 == wanted.iter().product::<i64>() {
+            return Ok(());
+        }
+        Err(self.fault(
+            info,
+            &format!("gives {kind:?} {shape:?} from `{step}`, but the weight is Float {wanted:?}"),
+        ))
+    }
+
+    fn fault(&self, info: &LayerInfo, cause: &str) -> Error {
+        Error::Config(format!("{}: `{}` {cause}", info.name, self.configured.algorithm))
+    }
+}
+
+fn info(graph: &Graph, layer: &Layer) -> LayerInfo {
+    LayerInfo { name: graph.node(layer.node).name.clone(), layer: layer.clone(), covariance: None }
+}
+
+impl Algorithm for Host {
+    fn name(&self) -> &str {
+        &self.configured.algorithm
+    }
+
+    fn restructure(&mut self, graph: &mut Graph, context: &Context) -> Result<()> {
+        let selection = self.select(graph, context)?;
+        selection.warn_if_empty(self.name());
+        let measure = if self.configured.method.needs_inputs() {
+            Measure::Covariances
+        } else {
+            Measure::Means
+        };
+        let pass = Pass {
+            stage: "replacing weights",
+            context,
+            hooks: &Hooks::default(),
+            measure,
+            samples: Pass::DEFAULT_SAMPLES,
+        };
+        pass.run(graph, &selection.layers, |graph, at, statistics| {
+            self.replace(graph, &selection.layers[at], statistics, context)
+        })?;
+        self.selection = Some(selection);
+        Ok(())
+    }
+
+    /// Only an inspection comes here without a selection.
+    fn place(&mut self, graph: &Graph, context: &Context) -> Result<()> {
+        self.selection =
+            Some(self.selection.take().map_or_else(|| self.select(graph, context), Ok)?);
+        Ok(())
+    }
+
+    fn start_training(
+        &mut self,
+        graph: &Graph,
+        _context: &Context,
+        variables: &mut Variables,
+    ) -> Result<()> {
+        for (info, tensors) in &mut self.tensors {
+            for (at, tensor) in tensors.iter_mut().enumerate() {
+                let name = format!(
+                    "{}/{}/{at}",
+                    self.configured.algorithm,
+                    graph.weight(info.layer.weight).name
+                );
+                let learning =
+                    if tensor.f_is_floating_point()? { Learning::Weight } else { Learning::None };
+                *tensor = variables.add(&name, tensor, learning)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn finish_training(&mut self) -> Result<()> {
+        let stored = self.tensors.iter().map(|(info, tensors)| self.store(info, tensors));
+        self.stored = stored.collect::<Result<_>>()?;
+        Ok(())
+    }
+
+    fn attach<'a>(&'a self, hooks: &mut Hooks<'a>) {
+        for (at, (info, tensors)) in self.tensors.iter().enumerate() {
+            // Storing may lose precision, which the export is then not blamed for.
+            hooks.add(InsertionPoint::Weight(info.layer.weight), move |_| {
+                self.stored.get(at).map_or_else(|| self.project(info, tensors), Encoding::decode)
+            });
+        }
+    }
+
+    fn strip(&self, graph: &mut Graph) -> Result<()> {
+        let mut all = self.tensors.iter().zip(&self.stored);
+        all.try_for_each(|((info, _), encoding)| {
+            graph.set_encoding(info.layer.weight, encoding.clone())
+        })
+    }
+
+    fn describe(&self, graph: &Graph, plan: &mut Plan) {
+        let outcome =
+            if self.configured.method.factorises() { "split in two" } else { "compressed" };
+        self.selection.iter().for_each(|selection| {
+            selection.describe(graph, plan, self.name(), |_| outcome.to_owned())
+        });
+    }
+}
