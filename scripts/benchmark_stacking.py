@@ -6,6 +6,7 @@ import json
 import subprocess
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import torch
 from benchmark_training import ASSETS, SCRIPTS, top1
@@ -15,14 +16,23 @@ from torch import Tensor
 from train_embedded import DEBIAN_DATA, read_split
 
 
+def stored(script: Any, source: Any) -> Any:
+    """What a constant or a chain of attribute look-ups gives."""
+    if source.kind() == "prim::Param":
+        return script
+    if source.kind() == "prim::Constant":
+        return source.output().toIValue()
+    return getattr(stored(script, source.input().node()), source.s("name"))
+
+
 def layer_weights(file: Path) -> list[Tensor]:
     """What the loaded file's layers compute with, one row for each filter."""
     script, found = torch.jit.load(file), []
     graph = script.inlined_graph
     for node in graph.nodes():
-        if node.kind().startswith(("aten::conv", "aten::linear", "onednn::q")):
+        if node.kind().startswith(("aten::conv", "aten::_conv", "aten::linear", "onednn::q")):
             source = node.inputsAt(3 if node.kind().startswith("onednn") else 1).node()
-            weight = getattr(script, source.s("name")).to_dense()
+            weight = stored(script, source).to_dense()
             found.append((weight.t() if "qlinear" in node.kind() else weight).flatten(1))
     return found
 

@@ -10,7 +10,7 @@ Each workload becomes OUT/NAME/{model.pt,calibration.safetensors,validation.safe
 
 import argparse
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -19,17 +19,29 @@ import timm
 import torch
 from PIL import Image
 from safetensors.torch import save_file
-from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
+from transformers import (
+    AutoModel,
+    AutoModelForCausalLM,
+    AutoModelForImageClassification,
+    AutoModelForSequenceClassification,
+    AutoTokenizer,
+)
 
 IMAGE_MODELS = {"resnet18": "resnet18.a1_in1k", "resnet50": "resnet50.a1_in1k"}
+DISTILBERT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 Samples = dict[str, torch.Tensor]
 Workload = tuple[torch.nn.Module, Samples, Samples]
 
 
-def images(folder: Path) -> Samples:
+def images(
+    folder: Path,
+    mean: Sequence[float] = (0.485, 0.456, 0.406),
+    std: Sequence[float] = (0.229, 0.224, 0.225),
+) -> Samples:
     files = sorted(folder.glob("*.jpg"))
     pixels = torch.from_numpy(np.stack([np.asarray(Image.open(f)) for f in files])) / 255
-    x = (pixels - torch.tensor([0.485, 0.456, 0.406])) / torch.tensor([0.229, 0.224, 0.225])
+    x = (pixels - torch.tensor(mean)) / torch.tensor(std)
     return {"x": x.permute(0, 3, 1, 2), "labels": torch.tensor([int(f.stem) for f in files])}
 
 
@@ -51,8 +63,23 @@ class TextClassifier(torch.nn.Module):
         return self.model(input_ids=input_ids, attention_mask=attention_mask).logits
 
 
-def distilbert(data: Path) -> Workload:
-    name = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+class Embedder(torch.nn.Module):
+    """The mean of the tokens that are not padding, at a length of 1."""
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, input_ids: torch.Tensor, attention_mask: torch.Tensor) -> torch.Tensor:
+        tokens = self.model(input_ids=input_ids, attention_mask=attention_mask).last_hidden_state
+        return torch.nn.functional.normalize((tokens * attention_mask[:, :, None]).sum(1))
+
+
+def text_classifier() -> torch.nn.Module:
+    return TextClassifier(AutoModelForSequenceClassification.from_pretrained(DISTILBERT))
+
+
+def sentence_workload(model: torch.nn.Module, name: str, data: Path) -> Workload:
     tokenizer = AutoTokenizer.from_pretrained(name)
 
     def sentences(file: str, rows: slice) -> Samples:
@@ -67,8 +94,27 @@ def distilbert(data: Path) -> Workload:
             "labels": torch.tensor([int(label) for label in labels]),
         }
 
-    model = TextClassifier(AutoModelForSequenceClassification.from_pretrained(name))
     return model, sentences("train.tsv", slice(0, 6800, 34)), sentences("dev.tsv", slice(None))
+
+
+class ImageTransformer(torch.nn.Module):
+    def __init__(self, model: torch.nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return self.model(pixel_values=x).logits
+
+
+def vit(data: Path) -> Workload:
+    """A part of the images, as the model is large. It wants them from -1 to 1."""
+    model = AutoModelForImageClassification.from_pretrained("google/vit-base-patch16-224")
+
+    def part(name: str, step: int) -> Samples:
+        every = images(data / "imagenet-sample" / name, [0.5] * 3, [0.5] * 3)
+        return {key: tensor[::step] for key, tensor in every.items()}
+
+    return ImageTransformer(model), part("calibration", 5), part("validation", 6)
 
 
 class LanguageModel(torch.nn.Module):
@@ -95,7 +141,11 @@ def language_model(name: str, data: Path) -> Workload:
 
 WORKLOADS: dict[str, Callable[[Path], Workload]] = {
     **{name: partial(image_classifier, name) for name in IMAGE_MODELS},
-    "distilbert": distilbert,
+    "vit": vit,
+    "distilbert": lambda data: sentence_workload(text_classifier(), DISTILBERT, data),
+    "minilm": lambda data: sentence_workload(
+        Embedder(AutoModel.from_pretrained(MINILM)), MINILM, data
+    ),
     "distilgpt2": partial(language_model, "distilbert/distilgpt2"),
     "smollm2": partial(language_model, "HuggingFaceTB/SmolLM2-135M-Instruct"),
 }

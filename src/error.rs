@@ -36,6 +36,9 @@ pub enum Error {
     /// Training diverged, or did not reach the accuracy asked for.
     #[error("{0}")]
     Training(String),
+    /// No compressed model is within the accuracy budget.
+    #[error("the accuracy budget cannot be met: {0}")]
+    Budget(String),
     /// A fault in tchpress itself.
     #[error("internal error, please report it: {0}")]
     Internal(String),

@@ -44,6 +44,7 @@ pub use data::Dataset;
 pub use encoding::Fragment;
 pub use error::{Error, Result};
 pub use export::Export;
+pub use metrics::{Metric, Scorer};
 pub use rewrite::{Found, Metadata, Pattern, Replacement, Transform};
 pub use session::{
     BenchmarkBuilder, Compressed, EvaluationBuilder, Mode, Model, Session, SessionBuilder,

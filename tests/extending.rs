@@ -15,6 +15,7 @@ use tchpress::{
     Config, Dataset, Found, Fragment, Metadata, Mode, Model, Pattern, Replacement, Result, Session,
     SessionBuilder, Transform,
 };
+use tchpress::{Metric, Scorer};
 use weight_compression::TopK;
 
 const STEM: &str = "FashionNet/Sequential[stem]/Conv2d[0]/conv2d_0";
@@ -251,4 +252,39 @@ fn a_bad_transform_is_explained(
         .build()
         .unwrap_err();
     assert!(error.to_string().contains(cause), "{error}");
+}
+
+/// The negated mean distance from the reference.
+#[derive(Default)]
+struct Closeness(Vec<f64>);
+
+impl Scorer for Closeness {
+    fn add(
+        &mut self,
+        output: &Tensor,
+        reference: Option<&Tensor>,
+        _: Option<&Tensor>,
+    ) -> Result<()> {
+        self.0.push((output - reference.unwrap()).abs().mean(None).double_value(&[]));
+        Ok(())
+    }
+
+    fn score(&self) -> Result<f64> {
+        Ok(-self.0.iter().sum::<f64>() / self.0.len() as f64)
+    }
+}
+
+#[test]
+fn a_callers_metric_steers_the_budget() {
+    let (model, samples) =
+        (model(), Dataset::from_tensors([("x", validation("x").narrow(0, 16, 16))]).unwrap());
+    let narrow = json!({"algorithm": "quantization", "weights": {"bits": 3}});
+    let builder = builder(&model, &narrow)
+        .validation(samples)
+        .metric(Metric::custom("closeness", Closeness::default));
+    let compressed = builder.max_drop(0.2).build().unwrap().finish().unwrap();
+    let evaluation = compressed.summary().evaluation();
+    assert_eq!((evaluation.metric(), evaluation.reference_score()), (Some("closeness"), Some(0.0)));
+    assert!((-0.2..0.0).contains(&evaluation.score().unwrap()));
+    assert!(compressed.summary().to_json().contains("restored to float"));
 }

@@ -4,15 +4,19 @@ pub(crate) mod clustering;
 pub(crate) mod constraints;
 pub(crate) mod distillation;
 mod fitting;
+pub(crate) mod input_scaling;
 pub(crate) mod low_rank;
 mod one_or_many;
+mod outliers;
 pub(crate) mod pruning;
 pub(crate) mod quantization;
 mod scopes;
 mod selection;
+pub(crate) mod sensitivity;
 pub(crate) mod sparsity;
 pub(crate) mod training;
 pub(crate) mod weight_compression;
+pub(crate) mod weight_quantization;
 
 pub(crate) use one_or_many::OneOrMany;
 
@@ -28,6 +32,11 @@ use training::{Course, Pace, Variables};
 pub(crate) trait Algorithm: Send {
     /// As a config spells it; empty for one that no config lists.
     fn name(&self) -> &str;
+
+    /// Whether it rounds weights, which an accuracy budget can undo layer by layer.
+    fn rounds(&self) -> bool {
+        false
+    }
 
     /// Changes the graph while it is still float.
     fn restructure(&mut self, _graph: &mut Graph, _context: &Context) -> Result<()> {
@@ -117,6 +126,8 @@ pub(crate) struct Context<'a> {
     pub calibration: Option<&'a Feed>,
     /// Inputs of the right shapes, even if they are made up.
     pub example: Option<&'a Feed>,
+    /// The output that is scored, if one was chosen.
+    pub output: Option<&'a str>,
     pub device: Device,
     pub seed: u64,
     pub training: Option<Course>,

@@ -80,7 +80,7 @@ pub(crate) fn require_matches<'a>(
 }
 
 /// NNCF renames the classes that it wraps.
-fn nncf_spelling(name: &str) -> String {
+pub(super) fn nncf_spelling(name: &str) -> String {
     const WRAPPED: [&str; 10] = [
         "Conv1d",
         "Conv2d",

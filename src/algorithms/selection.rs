@@ -49,6 +49,22 @@ impl Selection {
         Ok(selection)
     }
 
+    /// Also takes the large weights of operators that are no layers.
+    pub fn with_other_layers(mut self, graph: &Graph, [ignored, targets]: [&Scopes; 2]) -> Self {
+        for layer in graph
+            .other_layers()
+            .into_iter()
+            .filter(|layer| graph.weight(layer.weight).encoding.as_integer().is_none())
+        {
+            let refusal = scopes::exclusion(&graph.node(layer.node).name, ignored, targets);
+            if self.choices.iter().all(|(node, _)| *node != layer.node) {
+                self.choices.push((layer.node, refusal.map(str::to_owned)));
+            }
+            self.layers.extend(refusal.is_none().then_some(layer));
+        }
+        self
+    }
+
     pub fn warn_if_empty(&self, algorithm: &str) {
         if self.layers.is_empty() {
             tracing::warn!(
@@ -89,6 +105,6 @@ pub(super) fn float_layer(graph: &Graph, id: NodeId) -> Result<Layer, String> {
         encoding if !encoding.is_f32() => Err("its weight is not float32".to_owned()),
         encoding => encoding
             .origin()
-            .map_or(Ok(layer), |origin| Err(format!("`{}` stores its weight", origin.algorithm))),
+            .map_or(Ok(layer), |origin| Err(format!("`{}` stores its weight", origin.algorithm()))),
     }
 }

@@ -43,6 +43,15 @@ fn compress(flags: &Compress, terminal: &Terminal) -> Result<String> {
     if let Some(folder) = &flags.checkpoint {
         builder = builder.checkpoint(folder);
     }
+    if let Some(metric) = &flags.scoring.metric {
+        builder = builder.metric(metric.clone());
+    }
+    if let Some(name) = &flags.scoring.output {
+        builder = builder.output(name);
+    }
+    if let Some(points) = flags.max_drop {
+        builder = builder.max_drop(points);
+    }
     let compressed = builder.build()?.finish()?;
     // The model goes last, so that a failed run never replaces an earlier one.
     flags.report.iter().try_for_each(|path| compressed.summary().save(path))?;
@@ -65,6 +74,12 @@ fn eval(flags: &Eval, terminal: &Terminal) -> Result<String> {
     }
     if let Some(samples) = flags.batch_size {
         builder = builder.batch_size(samples);
+    }
+    if let Some(metric) = &flags.scoring.metric {
+        builder = builder.metric(metric.clone());
+    }
+    if let Some(name) = &flags.scoring.output {
+        builder = builder.output(name);
     }
     let evaluation = builder.run()?;
     Ok(if flags.json { evaluation.to_json() } else { evaluation.to_string() })

@@ -4,7 +4,7 @@ use clap::builder::RangedU64ValueParser;
 use clap::{Args, Parser, Subcommand};
 use std::path::PathBuf;
 use tchpress::tch::Device;
-use tchpress::{Dataset, Export};
+use tchpress::{Dataset, Export, Metric};
 
 /// Makes PyTorch models smaller and faster, and writes TorchScript that stock libtorch runs.
 #[derive(Parser)]
@@ -23,7 +23,7 @@ pub struct Cli {
 #[derive(Subcommand)]
 pub enum Command {
     /// Compress a model, verify the result and write it
-    Compress(Compress),
+    Compress(Box<Compress>),
     /// List a model's layers, and what a recipe or config would do to them
     Inspect(Inspect),
     /// Score a model on labels, or against another model
@@ -59,6 +59,11 @@ pub struct Compress {
     /// A folder for checkpoints; the same command resumes from it
     #[arg(long, value_name = "DIR", requires = "train")]
     pub checkpoint: Option<PathBuf>,
+    /// Give layers their precision back until the result loses at most this much of the metric
+    #[arg(long, value_name = "POINTS", requires = "val", allow_negative_numbers = true)]
+    pub max_drop: Option<f64>,
+    #[command(flatten)]
+    pub scoring: Scoring,
     /// Also write the summary and each layer's decision (repeatable)
     #[arg(long, value_name = "FILE.json", value_parser = report_path)]
     pub report: Vec<PathBuf>,
@@ -95,6 +100,8 @@ pub struct Eval {
     /// A model whose outputs to compare with
     #[arg(long, value_name = "ORIGINAL")]
     pub against: Option<PathBuf>,
+    #[command(flatten)]
+    pub scoring: Scoring,
     /// Samples in a call [default: 8]
     #[arg(long, value_name = "N", value_parser = positive())]
     pub batch_size: Option<usize>,
@@ -145,6 +152,16 @@ pub struct Inputs {
     /// An input's shape, where there is no data (repeatable)
     #[arg(long, value_name = "[NAME=]1x3x224x224[:f32]", conflicts_with = "data", value_parser = input_spec)]
     pub input: Vec<String>,
+}
+
+#[derive(Args)]
+pub struct Scoring {
+    /// top1, cosine, recall@K, spearman, miou, perplexity or snr [default: what fits the output]
+    #[arg(long, value_name = "NAME")]
+    pub metric: Option<Metric>,
+    /// Which output to score, by its key or position [default: the first]
+    #[arg(long, value_name = "NAME")]
+    pub output: Option<String>,
 }
 
 #[derive(Args)]

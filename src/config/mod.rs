@@ -276,10 +276,8 @@ mod tests {
     #[case(r#""ignored_scopes": "{re}(""#, "is not a valid regex")]
     #[case(r#""initializer": {"range": {"type": "minmax"}}"#, "did you mean `min_max`?")]
     #[case(r#""initializer": {"range": {"num_init_samples": 0}}"#, "must be at least 1")]
-    #[case(
-        r#""initializer": {"precision": {"type": "hawq"}}"#,
-        "initializer.precision is not supported"
-    )]
+    #[case(r#""initializer": {"precision": {"type": "autoq"}}"#, "`autoq` is not supported")]
+    #[case(r#""initializer": {"precision": {"compression_ratio": 2}}"#, "are for the type `hawq`")]
     fn a_bad_quantization_key_is_explained(#[case] key: &str, #[case] cause: &str) {
         let text = format!(
             r#"{{"target_device": "CPU", "compression": {{"algorithm": "quantization", {key}}}}}"#

@@ -4,6 +4,8 @@ use crate::error::{Error, Result};
 
 const RECIPES: &[(&str, &str)] = &[
     ("int8", include_str!("../../assets/recipes/int8.json")),
+    ("int8-weights", include_str!("../../assets/recipes/int8-weights.json")),
+    ("int4", include_str!("../../assets/recipes/int4.json")),
     ("cluster", include_str!("../../assets/recipes/cluster.json")),
     ("prune", include_str!("../../assets/recipes/prune.json")),
     ("prune-int8", include_str!("../../assets/recipes/prune-int8.json")),

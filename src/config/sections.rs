@@ -9,6 +9,7 @@ use crate::algorithms::quantization::{self, Quantization, TargetDevice};
 use crate::algorithms::sparsity::{self, Method, Sparsity};
 use crate::algorithms::training::ScheduleKeys;
 use crate::algorithms::weight_compression::{self, Configured, Host};
+use crate::algorithms::weight_quantization::{self, WeightQuantization};
 use crate::error::{Error, Result, suggestion};
 use serde::Serialize;
 use serde_json::Value as Json;
@@ -17,7 +18,7 @@ type Reader = fn(Entry) -> Result<Section>;
 
 /// In the order in which algorithms run. Weight compression comes right after pruning, or before
 /// it if it splits layers.
-const READERS: [(&str, Reader); 7] = [
+const READERS: [(&str, Reader); 8] = [
     (pruning::NAME, Entry::pruning),
     (Method::Constant.name(), |entry| entry.sparsity(Method::Constant).map(Section::ConstSparsity)),
     (Method::Magnitude.name(), |entry| {
@@ -27,6 +28,7 @@ const READERS: [(&str, Reader); 7] = [
         entry.sparsity(Method::RegularizationBased).map(Section::RbSparsity)
     }),
     (clustering::NAME, Entry::clustering),
+    (weight_quantization::NAME, Entry::weight_quantization),
     (quantization::NAME, Entry::quantization),
     (distillation::NAME, Entry::distillation),
 ];
@@ -35,6 +37,10 @@ const READERS: [(&str, Reader); 7] = [
 const IDLE_QUANTIZATION_KEYS: &[&str] = &[
     "export_to_onnx_standard_ops",
     "initializer.batchnorm_adaptation",
+    "initializer.precision.iter_number",
+    "initializer.precision.tolerance",
+    "initializer.precision.traces_per_layer_path",
+    "initializer.precision.dump_init_precision_data",
     "weights.logarithm_scale",
     "activations.logarithm_scale",
     "activations.unified_scale_ops",
@@ -64,6 +70,7 @@ pub(super) enum Section {
     RbSparsity(sparsity::Options),
     Quantization(Box<quantization::Options>),
     WeightClustering(clustering::Options),
+    WeightQuantization(weight_quantization::Options),
     KnowledgeDistillation(Distillation),
     #[serde(untagged)]
     WeightCompression(Configured),
@@ -82,6 +89,7 @@ impl Section {
             Self::Quantization(options) => Box::new(Quantization::new(*options, target)),
             Self::WeightClustering(options) => Box::new(Clustering::new(options)),
             Self::WeightCompression(configured) => Box::new(Host::new(configured)),
+            Self::WeightQuantization(options) => Box::new(WeightQuantization::new(options)),
             Self::KnowledgeDistillation(_) => return None,
         })
     }
@@ -109,6 +117,12 @@ pub(super) fn read(compression: Json, target: Option<TargetDevice>) -> Result<Ve
             None => entry.weight_compression(&name)?,
         };
         sections.push((name, section));
+    }
+    let is_listed = |name: &&str| sections.iter().any(|(known, _)| known == name);
+    if [quantization::NAME, weight_quantization::NAME].iter().all(is_listed) {
+        return Err(Error::Config(
+            "list `quantization` or `weight_quantization`, not both".to_owned(),
+        ));
     }
     sections.sort_by_cached_key(|(name, section)| match section {
         Section::WeightCompression(own) => ((!own.method.factorises()).then_some(0), name.clone()),
@@ -153,16 +167,39 @@ impl Entry {
     }
 
     fn quantization(mut self) -> Result<Section> {
-        if self.take("initializer.precision").is_some() {
-            return Err(self.fault(
-                "initializer.precision is not supported; set widths in `scope_overrides`"
-                    .to_owned(),
-            ));
+        if self.json.pointer("/initializer/precision/type").is_some_and(|method| method == "autoq")
+        {
+            return Err(self
+                .fault("initializer.precision: `autoq` is not supported; use `hawq`".to_owned()));
+        }
+        if self
+            .take("initializer.precision.bitwidth_assignment_mode")
+            .is_some_and(|mode| mode != "strict")
+        {
+            tracing::warn!(
+                "{}: `bitwidth_assignment_mode` has no effect; adjacent quantizers always share a width",
+                self.place
+            );
         }
         self.drop_idle_keys(IDLE_QUANTIZATION_KEYS);
         let mut options: quantization::Options = typed(self.json.take(), &self.place)?;
         options.complete(self.target).map_err(|cause| self.fault(cause))?;
         Ok(Section::Quantization(Box::new(options)))
+    }
+
+    /// Its keys may also stand under `params`, as those of most algorithms do.
+    fn weight_quantization(mut self) -> Result<Section> {
+        if let Some(Json::Object(params)) = self.json.get("params").cloned() {
+            self.take("params");
+            for (key, value) in params {
+                if std::mem::replace(&mut self.json[&key], value) != Json::Null {
+                    return Err(self.fault(format!("`{key}` is given twice")));
+                }
+            }
+        }
+        let mut options: weight_quantization::Options = typed(self.json.take(), &self.place)?;
+        options.complete().map_err(|cause| self.fault(cause))?;
+        Ok(Section::WeightQuantization(options))
     }
 
     fn clustering(mut self) -> Result<Section> {

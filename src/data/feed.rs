@@ -30,7 +30,7 @@ pub(crate) struct Feed {
 }
 
 /// `size` samples from `start`, of which the first `samples` count; the rest fill a fixed batch.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Batch {
     start: usize,
     pub size: usize,

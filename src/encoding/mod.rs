@@ -1,11 +1,13 @@
 //! How a weight is stored.
 
 mod fragment;
+mod groups;
 mod packing;
 mod tensors;
 
 pub use fragment::Fragment;
 pub(crate) use fragment::{ListedFragment, Term};
+pub(crate) use groups::GroupedCodes;
 pub(crate) use packing::Packer;
 pub(crate) use tensors::{TensorIdentity, along, fresh_copy, is_finite, select, straight_through};
 
@@ -38,11 +40,20 @@ pub(crate) struct ScaledWeight {
     pub origin: Option<Origin>,
 }
 
-/// A weight compression algorithm's own way of storing values.
+/// What a weight's values are computed from, where a file stores that instead.
 #[derive(Clone, Debug)]
-pub(crate) struct Origin {
-    pub algorithm: String,
-    pub fragment: Fragment,
+pub(crate) enum Origin {
+    Groups(GroupedCodes),
+    Custom { algorithm: String, fragment: Fragment },
+}
+
+impl Origin {
+    pub fn algorithm(&self) -> &str {
+        match self {
+            Self::Groups(_) => "weight_quantization",
+            Self::Custom { algorithm, .. } => algorithm,
+        }
+    }
 }
 
 impl ScaledWeight {

@@ -11,8 +11,9 @@ use tch::{Device, Kind, Tensor};
 const TENSOR_OVERHEAD: usize = 200;
 const CALL_OVERHEAD: usize = 80;
 const MAX_TABLE_ENTRIES: i64 = 256;
-/// The distinct values among this many elements show early that a table would be too long.
-const SAMPLE: i64 = 4096;
+/// The distinct values in the start of some rows show early that a table would be too long.
+const SAMPLE: i64 = 16_384;
+const SAMPLED_ROWS: i64 = 16;
 /// An integer is cut into planes of these widths, which divide a byte, so that unpacking is a few
 /// vectorised shifts.
 const PLANE_WIDTHS: [i64; 3] = [4, 2, 1];
@@ -115,18 +116,19 @@ impl Packer {
     fn table(&self, tensor: &Tensor, axis: Option<i64>, budget: usize) -> Result<Option<Fragment>> {
         let arranged = tensor.f_transpose(0, axis.unwrap_or(0))?;
         let row_count = axis.map_or(1, |_| arranged.size()[0]);
-        let first = if axis.is_some() { arranged.f_get(0)? } else { arranged.shallow_clone() };
-        let sample = first.f_flatten(0, -1)?.f_slice(0, 0, SAMPLE, 1)?.f_unsqueeze(0)?;
+        let rows = arranged.f_reshape([row_count, -1])?;
+        let sample = rows
+            .f_slice(0, 0, None, (row_count / SAMPLED_ROWS).max(1))?
+            .f_slice(1, 0, SAMPLE, 1)?;
         let seen = ranks(&sample)?.f_max()?.f_int64_value(&[])? + 1;
         // With a mask, only the elements that are not zero need an index.
-        let indexed = tensor.f_count_nonzero(None)?.f_int64_value(&[])?;
+        let (count, kept) =
+            (tensor.numel() as i64, tensor.f_count_nonzero(None)?.f_int64_value(&[])?);
+        let least_bits = (count * bits_for(seen)).min(count + kept * bits_for(seen - 1));
         let table_bytes = (row_count * seen) as usize * (bytes(tensor) / tensor.numel());
-        if seen > MAX_TABLE_ENTRIES
-            || table_bytes + (indexed * bits_for(seen - 1) / 8) as usize >= budget
-        {
+        if seen > MAX_TABLE_ENTRIES || table_bytes + least_bits as usize / 8 >= budget {
             return Ok(None);
         }
-        let rows = arranged.f_reshape([row_count, -1])?;
         let indices = ranks(&rows)?;
         let entries = indices.f_max()?.f_int64_value(&[])? + 1;
         if entries > MAX_TABLE_ENTRIES {

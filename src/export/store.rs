@@ -1,5 +1,6 @@
 //! The tensors that an export stores.
 
+use crate::encoding::Origin;
 use crate::encoding::{Fragment, ListedFragment, Packer, TensorIdentity, fresh_copy};
 use crate::error::Result;
 use crate::graph::Graph;
@@ -23,7 +24,13 @@ impl Store {
         for weight in graph.weight_ids().map(|id| graph.weight(id)) {
             let (values, _) = weight.encoding.factors();
             let fragment = match weight.encoding.origin() {
-                Some(origin) => origin.fragment.clone(),
+                Some(Origin::Custom { fragment, .. }) => fragment.clone(),
+                Some(Origin::Groups(own)) => {
+                    for part in [&own.codes, &own.zero_points] {
+                        store.packed.insert(TensorIdentity::of(part)?, packer.pack(part)?);
+                    }
+                    own.expansion(&values.size(), &|part| store.form_of(part))?
+                }
                 None if weight.is_parameter && !weight.pinned && values.dim() > 1 => {
                     packer.pack(values)?
                 }

@@ -6,6 +6,8 @@ use crate::libtorch::Literal;
 use crate::ops::{KernelFamily, Kind};
 use tch::Tensor;
 
+const LARGE_WEIGHT: i64 = 4096;
+
 /// A convolution, linear layer or embedding whose weight and bias are stored tensors.
 #[derive(Clone, Debug)]
 pub(crate) struct Layer {
@@ -155,6 +157,9 @@ impl Norm {
 }
 
 impl Graph {
+    /// Ends the name of a product that is kept in float on purpose, and so is no layer.
+    pub const OUTLIERS_SUFFIX: &str = "/outliers";
+
     /// Nothing if the node is no layer, or computes its weight or settings as it runs.
     pub fn layer(&self, id: NodeId) -> Option<Layer> {
         let (node, kind) = (self.node(id), self.kind(id));
@@ -174,6 +179,39 @@ impl Graph {
         let layer = Layer { node: id, kind, weight, shape, bias, convolution };
         let bias_fits = |bias| self.weight(bias).encoding.shape() == [layer.filters()];
         (bias.is_none_or(bias_fits) && !layer.shape.contains(&0)).then_some(layer)
+    }
+
+    /// The large weights of operators that are no layers, such as an LSTM's, each with its operator
+    /// as if that were one.
+    pub fn other_layers(&self) -> Vec<Layer> {
+        let user = |reader: &InPort| match self.kind(reader.node) {
+            Kind::Pack => self.readers(OutPort::first(reader.node)).first().map(|user| user.node),
+            _ => Some(reader.node),
+        };
+        let layer = |weight: WeightId| {
+            let (stored, readers) = (self.weight(weight), self.weight_readers(weight));
+            let (node, shape) = (user(readers.first()?)?, stored.encoding.shape());
+            let is_large = match self.kind(node) {
+                Kind::Recurrent => true,
+                Kind::Unknown | Kind::MatMul => stored.encoding.element_count() >= LARGE_WEIGHT,
+                _ => false,
+            };
+            let is_matrix =
+                shape.len() > 1 && shape[0] > 1 && !shape.contains(&0) && stored.encoding.is_f32();
+            let is_own = stored.is_parameter
+                && !stored.pinned
+                && readers.iter().all(|reader| self.layer(reader.node).is_none());
+            let kind = self.kind(node);
+            (is_large && is_matrix && is_own).then_some(Layer {
+                node,
+                kind,
+                weight,
+                shape,
+                bias: None,
+                convolution: None,
+            })
+        };
+        self.weight_ids().filter_map(layer).collect()
     }
 
     pub fn norm(&self, id: NodeId) -> Option<Norm> {

@@ -1,6 +1,7 @@
 //! The graph as JSON, which every export embeds. `docs/formats.md` describes it.
 
 use super::{BlockId, Constraint, Graph, Method, Node, Operand, OutPort, Weight, WeightId};
+use crate::encoding::GroupedCodes;
 use crate::encoding::{Encoding, IntegerWeight, ListedFragment, Origin, ScaledWeight};
 use crate::error::{Error, Result};
 use crate::libtorch::{Literal, Signature, Type};
@@ -24,6 +25,8 @@ struct ListedWeight {
     name: String,
     is_parameter: bool,
     #[serde(default)]
+    stays_packed: bool,
+    #[serde(default)]
     zeros: Constraint,
     #[serde(default)]
     clusters: Constraint,
@@ -34,8 +37,24 @@ struct ListedWeight {
 #[serde(rename_all = "snake_case")]
 enum ListedEncoding {
     Dense(ListedFragment),
-    Integer { codes: ListedFragment, scale: ListedFragment, bits: u32 },
-    Scaled { values: ListedFragment, scale: ListedFragment, algorithm: Option<String> },
+    Integer {
+        codes: ListedFragment,
+        scale: ListedFragment,
+        bits: u32,
+    },
+    Scaled {
+        values: ListedFragment,
+        scale: ListedFragment,
+        algorithm: Option<String>,
+    },
+    Grouped {
+        codes: ListedFragment,
+        zero_points: ListedFragment,
+        scales: ListedFragment,
+        bits: u32,
+        shape: Vec<i64>,
+        scale: ListedFragment,
+    },
 }
 
 impl ListedEncoding {
@@ -45,8 +64,18 @@ impl ListedEncoding {
             Encoding::Integer(IntegerWeight { codes, scale, bits }) => {
                 Self::Integer { codes: list(codes)?, scale: list(scale)?, bits: *bits }
             }
+            Encoding::Scaled(ScaledWeight { values, scale, origin: Some(Origin::Groups(own)) }) => {
+                Self::Grouped {
+                    codes: list(&own.codes)?,
+                    zero_points: list(&own.zero_points)?,
+                    scales: list(&own.scales)?,
+                    bits: own.bits,
+                    shape: values.size(),
+                    scale: list(scale)?,
+                }
+            }
             Encoding::Scaled(ScaledWeight { values, scale, origin }) => {
-                let algorithm = origin.as_ref().map(|origin| origin.algorithm.clone());
+                let algorithm = origin.as_ref().map(|origin| origin.algorithm().to_owned());
                 Self::Scaled { values: list(values)?, scale: list(scale)?, algorithm }
             }
         })
@@ -61,10 +90,20 @@ impl ListedEncoding {
                 scale: tensor(scale)?,
                 bits,
             }),
+            Self::Grouped { codes, zero_points, scales, bits, shape, scale } => {
+                let grouped = GroupedCodes {
+                    codes: tensor(codes)?,
+                    zero_points: tensor(zero_points)?,
+                    scales: tensor(scales)?,
+                    bits,
+                };
+                let scale = tensor(scale)?;
+                grouped.into_encoding(&shape, scale.device())?.scale_channels(&scale, 0)?
+            }
             Self::Scaled { values, scale, algorithm } => {
                 let fragment = values.read(fetch)?;
                 let values = fragment.to_tensor()?;
-                let origin = algorithm.map(|algorithm| Origin { algorithm, fragment });
+                let origin = algorithm.map(|algorithm| Origin::Custom { algorithm, fragment });
                 Encoding::Scaled(ScaledWeight { values, scale: tensor(scale)?, origin })
             }
         })
@@ -105,12 +144,14 @@ impl Graph {
     pub fn to_json(&self, list: Lister) -> Result<String> {
         let mut weights = Vec::new();
         for id in self.weight_ids() {
-            let Weight { ref name, ref encoding, is_parameter, zeros, clusters, .. } =
-                *self.weight(id);
+            let Weight {
+                ref name, ref encoding, is_parameter, stays_packed, zeros, clusters, ..
+            } = *self.weight(id);
             let encoding = ListedEncoding::new(encoding, list)?;
             weights.push(ListedWeight {
                 name: name.clone(),
                 is_parameter,
+                stays_packed,
                 zeros,
                 clusters,
                 encoding,
@@ -166,13 +207,16 @@ impl Graph {
         }
         let listing: Listing = serde_json::from_str(json).map_err(damaged)?;
         let mut graph = Self { class_name: listing.class_name, ..Self::default() };
-        for ListedWeight { name, is_parameter, zeros, clusters, encoding } in listing.weights {
+        for ListedWeight { name, is_parameter, stays_packed, zeros, clusters, encoding } in
+            listing.weights
+        {
             let encoding = encoding.read(fetch).map_err(damaged)?;
             graph.add_weight(Weight {
                 name,
                 encoding,
                 is_parameter,
                 pinned: false,
+                stays_packed,
                 zeros,
                 clusters,
             });

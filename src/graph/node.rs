@@ -43,6 +43,8 @@ pub(crate) struct Weight {
     pub is_parameter: bool,
     /// The model writes to it, so it is state and must be left alone.
     pub pinned: bool,
+    /// The `cpu` export expands it at each call instead of on loading, to save memory.
+    pub stays_packed: bool,
     pub zeros: Constraint,
     /// The few values that its elements share.
     pub clusters: Constraint,
@@ -73,6 +75,7 @@ impl Weight {
             encoding: Encoding::Dense(tensor),
             is_parameter: true,
             pinned: false,
+            stays_packed: false,
             zeros: Constraint::Free,
             clusters: Constraint::Free,
         }

@@ -3,6 +3,8 @@
 use super::{Example, Graph, InPort, Node, NodeId, Operand, OutPort, RANK_GAP, Weight, WeightId};
 use crate::encoding::Encoding;
 use crate::error::{Error, Result};
+use crate::libtorch::Type;
+use crate::ops::Op;
 use std::collections::HashMap;
 
 /// A set of edits to one state of one graph. Pure nodes that lose their last reader go with it.
@@ -60,6 +62,22 @@ impl Patch {
     /// Adds a call and returns its first output.
     pub fn call(&mut self, op: &str, inputs: impl Into<Vec<Operand>>) -> Result<Operand> {
         Ok(OutPort::first(self.add(Node::call(op, inputs.into())?)).into())
+    }
+
+    /// Like [`Self::call`], for a node that scopes can name.
+    pub fn call_as(
+        &mut self,
+        name: String,
+        op: &str,
+        inputs: impl Into<Vec<Operand>>,
+    ) -> Result<Operand> {
+        Ok(OutPort::first(self.add(Node { name, ..Node::call(op, inputs.into())? })).into())
+    }
+
+    /// Adds a list whose items are of type `item`.
+    pub fn list(&mut self, item: Type, items: Vec<Operand>) -> Result<Operand> {
+        let node = Node::new(Op::find("prim::ListConstruct")?, items, vec![Type::list(item)]);
+        Ok(OutPort::first(self.add(node)).into())
     }
 
     /// Like [`Self::call`], for a node that the export runs once, on loading.

@@ -1,5 +1,6 @@
 //! Model files to graphs.
 
+mod attention;
 mod constants;
 mod file;
 mod guess;
@@ -96,6 +97,8 @@ pub(crate) fn record_call(
 /// Gives each computation one spelling: no in-place operators where they can go, one operator for
 /// each kind of layer, and weights that are stored instead of computed.
 pub(crate) fn normalize(graph: &mut Graph) -> Result<()> {
+    rewrite(graph, &[&attention::UnnestEncoder])?;
+    rewrite(graph, &[&attention::SpellEncoderLayer, &attention::SpellAttention])?;
     mutation::remove(graph)?;
     rewrite(graph, &[&normalize::NameConvolution, &normalize::ViewToReshape])?;
     rewrite(graph, &[&normalize::MatMulToLinear::new(graph)])?;

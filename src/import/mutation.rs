@@ -61,7 +61,8 @@ fn keeps_type(graph: &Graph, node: &Node) -> bool {
     };
     let is_wide_tensor = |operand: &&Operand| graph.shape(operand).is_some_and(|s| !s.is_empty());
     let is_arithmetic = node.op.functional_twin().is_some_and(|twin| twin.kind() != Kind::Unknown);
-    is_arithmetic
-        && is_f32(&node.inputs[0])
-        && node.inputs.iter().filter(is_wide_tensor).all(is_f32)
+    node.op.name() == "aten::masked_fill_"
+        || is_arithmetic
+            && is_f32(&node.inputs[0])
+            && node.inputs.iter().filter(is_wide_tensor).all(is_f32)
 }

@@ -109,7 +109,10 @@ impl Rule for MatMulToLinear {
     }
 
     fn pattern(&self) -> Pattern {
-        Pattern::named(&["aten::matmul", "aten::mm", "aten::addmm"])
+        Pattern::when(|node| {
+            matches!(node.op.name(), "aten::matmul" | "aten::mm" | "aten::addmm")
+                && !node.name.ends_with(Graph::OUTLIERS_SUFFIX)
+        })
     }
 
     fn rewrite(&self, graph: &Graph, found: &Match) -> Result<Option<Patch>> {

@@ -16,6 +16,18 @@ pub(crate) struct Noise {
 impl Noise {
     /// Infinities and NaNs count as no noise where both have them, and as endless noise elsewhere.
     pub fn add(&mut self, reference: &Tensor, other: &Tensor) -> Result<()> {
+        if (reference.f_kind()?, other.f_kind()?, reference.device())
+            == (Kind::Float, Kind::Float, other.device())
+        {
+            let energy =
+                |values: &Tensor| values.f_square()?.f_sum(Kind::Float)?.f_double_value(&[]);
+            let (signal, noise) = (energy(reference)?, energy(&reference.f_sub(other)?)?);
+            // Far faster, and good unless a square leaves the range of `f32`.
+            if (signal + noise).is_finite() && signal > 1e-6 {
+                (self.signal, self.noise) = (self.signal + signal, self.noise + noise);
+                return Ok(());
+            }
+        }
         let (reference, other) = (real_values(reference)?, real_values(other)?);
         let both_nan = reference.f_isnan()?.f_logical_and(&other.f_isnan()?)?;
         let same = reference.f_eq_tensor(&other)?.f_logical_or(&both_nan)?;

@@ -1,6 +1,7 @@
 //! Accuracy against labels, and fidelity to a reference model.
 
 use super::Noise;
+use super::is_vocabulary;
 use crate::error::{Error, Result};
 use tch::{Device, Kind, Tensor};
 
@@ -8,19 +9,19 @@ use tch::{Device, Kind, Tensor};
 pub(crate) const IGNORED_LABEL: i64 = -100;
 
 #[derive(Clone, Copy, Debug, Default)]
-struct Mean {
+pub(super) struct Mean {
     total: f64,
     count: f64,
 }
 
 impl Mean {
-    fn add(&mut self, values: &Tensor) -> Result<()> {
+    pub fn add(&mut self, values: &Tensor) -> Result<()> {
         self.total += values.f_sum(Kind::Double)?.f_double_value(&[])?;
         self.count += values.numel() as f64;
         Ok(())
     }
 
-    fn value(self) -> Option<f64> {
+    pub fn value(self) -> Option<f64> {
         (self.count > 0.0).then(|| self.total / self.count)
     }
 }
@@ -41,11 +42,15 @@ impl Scores {
         output: &Tensor,
         reference: Option<&Tensor>,
         labels: Option<&Tensor>,
+        has_classes: bool,
     ) -> Result<()> {
         // Outputs that a threshold selects cannot be compared where their sizes differ.
         let reference = reference.filter(|reference| reference.size() == output.size());
         if let Some(reference) = reference {
             self.noise.get_or_insert_default().add(reference, output)?;
+        }
+        if !has_classes {
+            return Ok(());
         }
         let labels = labels.filter(|labels| are_classes_of(labels, output));
         let Some(scores) = class_scores(output, labels.is_some())? else { return Ok(()) };
@@ -85,7 +90,7 @@ impl Scores {
     }
 }
 
-fn are_classes_of(labels: &Tensor, output: &Tensor) -> bool {
+pub(super) fn are_classes_of(labels: &Tensor, output: &Tensor) -> bool {
     let width = output.size().last().map_or(1, |width| *width as usize);
     labels.f_is_floating_point().is_ok_and(|is_float| !is_float)
         && labels.numel() * width == output.numel()
@@ -98,7 +103,9 @@ fn class_scores(output: &Tensor, has_labels: bool) -> Result<Option<Tensor>> {
     if !has_rows || width < 2 || !output.f_is_floating_point()? {
         return Ok(None);
     }
-    Ok(Some(output.f_to_device(Device::Cpu)?.f_to_kind(Kind::Double)?.f_reshape([-1, width])?))
+    // A language model's scores are too many to widen.
+    let kind = if is_vocabulary(output) { Kind::Float } else { Kind::Double };
+    Ok(Some(output.f_to_device(Device::Cpu)?.f_to_kind(kind)?.f_reshape([-1, width])?))
 }
 
 /// The labels as one row of `int64`, if each is one of the classes or is ignored.
@@ -115,14 +122,14 @@ pub(crate) fn checked_labels(labels: &Tensor, classes: i64, device: Device) -> R
     Ok(labels)
 }
 
-fn hits(scores: &Tensor, labels: &Tensor) -> Result<Tensor> {
+pub(super) fn hits(scores: &Tensor, labels: &Tensor) -> Result<Tensor> {
     let labels = checked_labels(labels, scores.size()[1], Device::Cpu)?;
     let scored = labels.f_ne(IGNORED_LABEL)?;
     Ok(scores.f_argmax(1, false)?.f_eq_tensor(&labels)?.f_masked_select(&scored)?)
 }
 
 pub(crate) fn are_probabilities(rows: &Tensor) -> Result<bool> {
-    let sums = rows.f_sum_dim_intlist(1, false, Kind::Double)?;
+    let sums = rows.f_sum_dim_intlist(1, false, Kind::Float)?;
     Ok(rows.f_min()?.f_double_value(&[])? >= 0.0
         && sums.f_sub_scalar(1)?.f_abs()?.f_max()?.f_double_value(&[])? < 1e-3)
 }
@@ -136,10 +143,10 @@ fn divergences(reference: &Tensor, other: &Tensor) -> Result<Tensor> {
         } else {
             rows.f_clamp_min(-1e30)?
         };
-        logits.f_log_softmax(1, Kind::Double)
+        logits.f_log_softmax(1, None)
     };
     let (p, q) = (logs(reference)?, logs(other)?);
-    Ok(p.f_exp()?.f_mul(&p.f_sub(&q)?)?.f_sum_dim_intlist(1, false, Kind::Double)?)
+    Ok(p.f_exp()?.f_mul(&p.f_sub(&q)?)?.f_sum_dim_intlist(1, false, None)?)
 }
 
 #[cfg(test)]
@@ -159,7 +166,7 @@ mod tests {
             (reference, output) = (reference.log() + 3.0, output.log() - 1.0);
         }
         let mut scores = Scores::default();
-        scores.add(&output, Some(&reference), Some(&Tensor::from_slice(&[0i64, 0]))).unwrap();
+        scores.add(&output, Some(&reference), Some(&Tensor::from_slice(&[0i64, 0])), true).unwrap();
 
         assert_eq!(scores.accuracy(), Some(0.5));
         assert_eq!(scores.reference_accuracy(), Some(1.0));
@@ -171,7 +178,9 @@ mod tests {
     fn an_output_of_width_one_gets_only_a_noise_ratio() {
         let output = Tensor::from_slice(&[1.0, 2.0]).view([2, 1]);
         let mut scores = Scores::default();
-        scores.add(&(&output * 1.1), Some(&output), Some(&Tensor::from_slice(&[0i64, 0]))).unwrap();
+        scores
+            .add(&(&output * 1.1), Some(&output), Some(&Tensor::from_slice(&[0i64, 0])), true)
+            .unwrap();
 
         assert_eq!(
             (scores.accuracy(), scores.agreement(), scores.kl_divergence()),

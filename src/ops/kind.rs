@@ -19,6 +19,10 @@ pub(crate) enum Kind {
     Linear,
     Embedding,
     MatMul,
+    /// `scaled_dot_product_attention`.
+    Attention,
+    /// LSTM, GRU and the like.
+    Recurrent,
     BatchNorm,
     /// LayerNorm, GroupNorm and the like.
     Norm,
@@ -113,6 +117,7 @@ impl Kind {
             Self::TransposedConvolution => "transposed_convolution",
             Self::Linear => "linear",
             Self::Embedding => "embedding",
+            Self::Recurrent => "recurrent",
             _ => "other",
         }
     }

@@ -41,6 +41,9 @@ pub(super) fn kind_of(name: &str, overload: &str, schema: &Operator) -> Kind {
         "linear" => Kind::Linear,
         "embedding" => Kind::Embedding,
         "matmul" | "mm" | "bmm" | "addmm" => Kind::MatMul,
+        "scaled_dot_product_attention" => Kind::Attention,
+        "lstm" | "gru" | "rnn_tanh" | "rnn_relu" | "lstm_cell" | "gru_cell" | "rnn_tanh_cell"
+        | "rnn_relu_cell" => Kind::Recurrent,
         "batch_norm" => Kind::BatchNorm,
         "layer_norm" | "group_norm" | "instance_norm" | "rms_norm" => Kind::Norm,
         "softmax" | "log_softmax" => Kind::Softmax,
@@ -64,7 +67,8 @@ pub(super) fn kind_of(name: &str, overload: &str, schema: &Operator) -> Kind {
         "sub" | "rsub" => Kind::Subtract,
         "mul" => Kind::Multiply,
         "div" => Kind::Divide,
-        "maximum" | "minimum" | "expand_as" => Kind::Elementwise,
+        "maximum" | "minimum" | "expand_as" | "masked_fill" => Kind::Elementwise,
+        "where" if !overload.is_empty() => Kind::Elementwise,
 
         "max_pool1d" | "max_pool2d" | "max_pool3d" => Kind::MaxPool,
         "avg_pool1d"

@@ -58,11 +58,6 @@ impl Pattern {
         Self::when(move |node| kinds.contains(&node.kind()))
     }
 
-    /// Operators by name, in any overload.
-    pub(crate) fn named(names: &'static [&'static str]) -> Self {
-        Self::when(|node| names.contains(&node.op.name()))
-    }
-
     /// Requires the argument of this name to be this constant.
     pub fn attribute(mut self, name: &str, value: impl Into<Fragment>) -> Self {
         self.arguments.push((name.to_owned(), value.into()));

@@ -14,7 +14,7 @@ impl Rule for Replace {
     }
 
     fn pattern(&self) -> Pattern {
-        Pattern::named(&["aten::relu"]).input(0, Pattern::named(&["aten::neg"]))
+        Pattern::operator("aten::relu").input(0, Pattern::operator("aten::neg"))
     }
 
     fn rewrite(&self, graph: &Graph, found: &Match) -> Result<Option<Patch>> {

@@ -47,7 +47,9 @@ impl InsertionPoint {
                 graph.node(node).label()
             }
             Self::Weight(id) => {
-                graph.weight_readers(id).first().map_or("", |port| graph.node(port.node).label())
+                let reader =
+                    graph.weight_readers(id).first().map(|port| &graph.node(port.node).name);
+                reader.filter(|name| !name.is_empty()).unwrap_or(&graph.weight(id).name)
             }
         }
     }

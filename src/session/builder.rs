@@ -1,5 +1,6 @@
 //! The options of a session, and the phases up to fitting.
 
+use super::evaluation::Judge;
 use super::feeds::Feeds;
 use super::training::{Identity, Run};
 use super::{Model, Session, report};
@@ -8,10 +9,11 @@ use crate::algorithms::distillation::Distillation;
 use crate::algorithms::training::Variables;
 use crate::config::Config;
 use crate::data::{Dataset, Feed};
-use crate::error::{Error, Result, suggestion};
+use crate::error::{Error, Result, first_fault, suggestion};
 use crate::export::{Comparison, Export};
 use crate::graph::{Graph, Method};
 use crate::import;
+use crate::metrics::Metric;
 use crate::rewrite::{DropActivationQuantizers, Metadata, Transform, apply_transforms, rewrite};
 use crate::runtime::{Executor, Hooks};
 use crate::summary::{Inspection, Progress, Reporter};
@@ -30,6 +32,8 @@ pub struct SessionBuilder<'a> {
     pub(super) steps_per_epoch: Option<usize>,
     pub(super) epochs: Option<usize>,
     pub(super) checkpoints: Option<PathBuf>,
+    judge: Judge,
+    max_drop: Option<f64>,
     export: Export,
     pub(super) seed: u64,
     progress: Reporter,
@@ -52,6 +56,8 @@ impl<'a> SessionBuilder<'a> {
             checkpoints: None,
             export: Export::default(),
             seed: 0,
+            judge: Judge::default(),
+            max_drop: None,
             progress: Reporter::default(),
             transforms: Vec::new(),
             metadata: Metadata::new(),
@@ -105,6 +111,24 @@ impl<'a> SessionBuilder<'a> {
         Self { export, ..self }
     }
 
+    /// What to score by; by default what fits the output and the labels.
+    pub fn metric(mut self, metric: Metric) -> Self {
+        self.judge.metric = Some(metric);
+        self
+    }
+
+    /// Which output to score and to train on labels, by its key or position; by default the first.
+    pub fn output(mut self, name: &str) -> Self {
+        self.judge.output = Some(name.to_owned());
+        self
+    }
+
+    /// Has [`Session::finish`] give the most sensitive layers their precision back, until the export
+    /// loses at most this many points of the metric on the validation data.
+    pub fn max_drop(self, points: f64) -> Self {
+        Self { max_drop: Some(points), ..self }
+    }
+
     /// The same inputs and seed give the same model; 0 by default.
     pub fn seed(self, seed: u64) -> Self {
         Self { seed, ..self }
@@ -132,10 +156,20 @@ impl<'a> SessionBuilder<'a> {
         let model = self.model;
         let (mut session, run) = self.import()?;
         require_faithful(model, &session.reference, &session.method, session.feeds.example()?)?;
+        let (scored, (feed, _)) = (model.scored()?, session.feeds.evaluation()?);
+        session.judge.check(&|batch| scored.run(feed, batch), feed)?;
         session
             .each_algorithm(|algorithm, graph, context| algorithm.restructure(graph, context))?;
         session.each_algorithm(|algorithm, graph, context| algorithm.place(graph, context))?;
-        session.each_algorithm(|algorithm, graph, context| algorithm.fit(graph, context))?;
+        let (keeps_precise, mut precise) =
+            (session.max_drop.is_some() && session.course.is_none(), None);
+        session.each_algorithm(|algorithm, graph, context| {
+            if keeps_precise && algorithm.rounds() {
+                precise.get_or_insert_with(|| graph.clone());
+            }
+            algorithm.fit(graph, context)
+        })?;
+        session.precise = precise;
         if session.course.is_some() {
             session.start_training()?;
         }
@@ -160,6 +194,14 @@ impl<'a> SessionBuilder<'a> {
         let (model, mut graph) = (self.model, self.model.graph()?.clone());
         let method = graph.method(&model.signature()?.name)?.clone();
         let feeds = Feeds::take_from(&mut self)?;
+        first_fault([
+            (
+                self.max_drop.is_some() && feeds.validation.is_none(),
+                "an accuracy budget needs validation data: give --val",
+            ),
+            (self.max_drop.is_some_and(f64::is_nan), "the accuracy budget must be a number"),
+        ])
+        .map_err(Error::Config)?;
         let (course, run) = self.plan_training(&feeds)?;
         // Normalising reads shapes, and makes values that have none yet.
         let record = |graph: &mut Graph| match feeds.example() {
@@ -209,6 +251,9 @@ impl<'a> SessionBuilder<'a> {
             device: model.device,
             algorithms: constraints::around(self.config.algorithms()),
             released: Vec::new(),
+            judge: self.judge,
+            max_drop: self.max_drop,
+            precise: None,
             metadata: self.metadata,
             export: self.export,
             seed: self.seed,

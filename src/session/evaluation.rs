@@ -4,7 +4,7 @@ use super::Model;
 use crate::data::{Batch, Dataset, Feed};
 use crate::error::{Error, Result};
 use crate::libtorch::{Module, Value};
-use crate::metrics::Scores;
+use crate::metrics::{Metric, Scores, Scoring, choose_output};
 use crate::summary::{Evaluation, Progress, Reporter};
 use tch::{Device, Tensor};
 
@@ -15,6 +15,7 @@ pub struct EvaluationBuilder<'a> {
     data: Dataset,
     reference: Option<&'a Model>,
     batch_size: Option<usize>,
+    judge: Judge,
     progress: Reporter,
 }
 
@@ -26,6 +27,7 @@ impl Model {
             data,
             reference: None,
             batch_size: None,
+            judge: Judge::default(),
             progress: Reporter::default(),
         }
     }
@@ -39,6 +41,18 @@ impl<'a> EvaluationBuilder<'a> {
     /// Also measures how close the outputs are to those of `reference`.
     pub fn against(self, reference: &'a Model) -> Self {
         Self { reference: Some(reference), ..self }
+    }
+
+    /// What to score by; by default what fits the output and the labels.
+    pub fn metric(mut self, metric: Metric) -> Self {
+        self.judge.metric = Some(metric);
+        self
+    }
+
+    /// Which output to score, by its key or position; by default the first.
+    pub fn output(mut self, name: &str) -> Self {
+        self.judge.output = Some(name.to_owned());
+        self
     }
 
     /// The number of samples in a call; 8 by default.
@@ -56,11 +70,12 @@ impl<'a> EvaluationBuilder<'a> {
         let _guard = tch::no_grad_guard();
         let feed = self.model.feed(self.data, self.batch_size)?;
         let reference = self.reference.map(Model::scored).transpose()?;
-        let evaluation = self.model.scored()?.score(reference, &feed, &self.progress)?;
+        let evaluation =
+            self.model.scored()?.score(reference, &feed, &self.judge, &self.progress)?;
         if reference.is_some() && evaluation.snr_db.is_none() {
             return Err(Error::Model("the two models' outputs differ in shape".to_owned()));
         }
-        if evaluation.accuracy.is_none() && reference.is_none() {
+        if evaluation.metric.is_none() && reference.is_none() {
             return Err(Error::Data(format!(
                 "{}: there is nothing to score; give it integer `labels`, one per row of the output, or use --against",
                 feed.origin()
@@ -83,7 +98,7 @@ impl Scored<'_> {
         self.module.call(self.method, arguments).map_err(|cause| feed.misfit(batch, &cause))
     }
 
-    fn run(&self, feed: &Feed, batch: Batch) -> Result<Value> {
+    pub fn run(&self, feed: &Feed, batch: Batch) -> Result<Value> {
         self.call(feed, batch, feed.call_on(batch, self.device)?)
     }
 
@@ -91,10 +106,11 @@ impl Scored<'_> {
         self,
         reference: Option<Self>,
         feed: &Feed,
+        judge: &Judge,
         progress: &Reporter,
     ) -> Result<Evaluation> {
         let reference = reference.map(|reference| move |batch| reference.run(feed, batch));
-        score(
+        judge.score(
             &|batch| self.run(feed, batch),
             reference.as_ref().map(|run| run as _),
             feed,
@@ -104,39 +120,81 @@ impl Scored<'_> {
 }
 
 /// Gives a model's result for a batch.
-type Runner<'a> = &'a dyn Fn(Batch) -> Result<Value>;
+pub(super) type Runner<'a> = &'a dyn Fn(Batch) -> Result<Value>;
 
-fn first_output(model: Runner, batch: Batch) -> Result<(String, Tensor)> {
-    let first = model(batch)?.tensors("output")?.into_iter().next();
-    let (name, tensor) =
-        first.ok_or_else(|| Error::Model("the model returns no tensor".to_owned()))?;
-    Ok((name, without_filling(tensor, batch)?))
+/// What is scored, and by what.
+#[derive(Clone, Default)]
+pub(super) struct Judge {
+    pub metric: Option<Metric>,
+    pub output: Option<String>,
 }
 
-pub(super) fn score(
-    model: Runner,
-    reference: Option<Runner>,
-    feed: &Feed,
-    progress: &Reporter,
-) -> Result<Evaluation> {
-    let (mut scores, mut samples, mut output) = (Scores::default(), 0, String::new());
-    progress.each("evaluating", feed.batches(usize::MAX), |batch| {
-        let (name, own) = first_output(model, batch)?;
-        let theirs = reference.map(|reference| first_output(reference, batch)).transpose()?;
-        let labels =
-            feed.labels(batch)?.map(|labels| without_filling(labels, batch)).transpose()?;
-        (samples, output) = (samples + batch.samples, name);
-        scores.add(&own, theirs.as_ref().map(|(_, tensor)| tensor), labels.as_ref())
-    })?;
-    Ok(Evaluation {
-        samples,
-        output,
-        accuracy: scores.accuracy(),
-        reference_accuracy: scores.reference_accuracy(),
-        agreement: scores.agreement(),
-        kl_divergence: scores.kl_divergence(),
-        snr_db: scores.snr_db(),
-    })
+impl Judge {
+    pub fn score(
+        &self,
+        model: Runner,
+        reference: Option<Runner>,
+        feed: &Feed,
+        progress: &Reporter,
+    ) -> Result<Evaluation> {
+        let (mut scores, mut samples, mut output) = (Scores::default(), 0, String::new());
+        let mut scoring: Option<Result<Scoring>> = None;
+        progress.each("evaluating", feed.batches(usize::MAX), |batch| {
+            let (name, own) = self.output_of(model, batch)?;
+            let theirs = reference
+                .map(|reference| self.output_of(reference, batch))
+                .transpose()?
+                .map(|(_, tensor)| tensor);
+            let labels =
+                feed.labels(batch)?.map(|labels| without_filling(labels, batch)).transpose()?;
+            let (theirs, labels) = (theirs.as_ref(), labels.as_ref());
+            (samples, output) = (samples + batch.samples, name);
+            let under_way = scoring.take().unwrap_or_else(|| {
+                Scoring::new(self.metric.as_ref(), theirs.unwrap_or(&own), labels)
+            });
+            match under_way.and_then(|mut own_scoring| {
+                own_scoring.add(&own, theirs, labels).map(|()| own_scoring)
+            }) {
+                Err(error) if self.metric.is_some() => return Err(error),
+                other => scoring = Some(other),
+            }
+            let has_classes = !matches!(&scoring, Some(Ok(scoring)) if scoring.is_for_vectors());
+            scores.add(&own, theirs, labels, has_classes)
+        })?;
+        // A metric that nobody asked for is left out if it turns out not to fit.
+        let metric = match scoring.map(|scoring| scoring?.finish()).transpose() {
+            Err(_) if self.metric.is_none() => None,
+            other => other?,
+        };
+        Ok(Evaluation {
+            samples,
+            output,
+            metric,
+            accuracy: scores.accuracy(),
+            reference_accuracy: scores.reference_accuracy(),
+            agreement: scores.agreement(),
+            kl_divergence: scores.kl_divergence(),
+            snr_db: scores.snr_db(),
+        })
+    }
+
+    /// Finds on one batch what would otherwise fail only after the model is compressed.
+    pub fn check(&self, model: Runner, feed: &Feed) -> Result<()> {
+        let batch = feed.batch_of(0, 1);
+        let ((_, output), labels) = (self.output_of(model, batch)?, feed.labels(batch)?);
+        self.metric.as_ref().map_or(Ok(()), |metric| {
+            Scoring::new(Some(metric), &output, labels.as_ref())?.add(
+                &output,
+                Some(&output),
+                labels.as_ref(),
+            )
+        })
+    }
+
+    fn output_of(&self, model: Runner, batch: Batch) -> Result<(String, Tensor)> {
+        let (name, tensor) = choose_output(&model(batch)?, self.output.as_deref())?;
+        Ok((name, without_filling(tensor, batch)?))
+    }
 }
 
 /// Drops the rows that only fill up a batch of fixed size.

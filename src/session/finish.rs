@@ -4,12 +4,14 @@ use super::benchmark::{Contender, latencies};
 use super::builder::surviving;
 use super::evaluation::Scored;
 use super::{Mode, Session, report};
+use crate::algorithms::Algorithm;
 use crate::error::Result;
 use crate::export::{self, Artifact, Export, Verifier, write_atomically};
 use crate::graph::Graph;
 use crate::import::{EXAMPLE_BATCH_SIZE, record_examples};
 use crate::libtorch::Module;
 use crate::rewrite::Metadata;
+use crate::runtime::{Executor, Hooks};
 use crate::summary::{Figures, Summary};
 use std::fmt;
 use std::path::Path;
@@ -51,14 +53,14 @@ impl fmt::Debug for Compressed {
 }
 
 impl Session {
-    /// The graph with all hooks made permanent.
-    pub(super) fn stripped_graph(&self) -> Result<Graph> {
+    /// The graph with the hooks of the algorithms that `counts` made permanent.
+    pub(super) fn permanent_graph(&self, counts: impl Fn(&dyn Algorithm) -> bool) -> Result<Graph> {
         let mut graph = self.graph.clone();
         graph.detach_weights()?;
-        self.algorithms.iter().try_for_each(|algorithm| algorithm.strip(&mut graph))?;
-        self.algorithms.iter().try_for_each(|algorithm| algorithm.shrink(&mut graph))?;
+        let algorithms = || self.algorithms.iter().filter(|algorithm| counts(algorithm.as_ref()));
+        algorithms().try_for_each(|algorithm| algorithm.strip(&mut graph))?;
+        algorithms().try_for_each(|algorithm| algorithm.shrink(&mut graph))?;
         record_examples(&mut graph, self.method.body, self.feeds.example()?, EXAMPLE_BATCH_SIZE)?;
-        export::simplify(&mut graph)?;
         Ok(graph)
     }
 
@@ -66,14 +68,26 @@ impl Session {
     pub fn finish(mut self) -> Result<Compressed> {
         let _guard = tch::no_grad_guard();
         self.finish_training()?;
-        let stripped = self.stripped_graph()?;
-        let mut plan = report::plan(&self, &stripped)?;
+        let mut stripped = self.permanent_graph(|_| true)?;
+        let (mut evaluation, mut budget) = (None, None);
+        if let Some(max_drop) = self.max_drop {
+            let trial = self.meet_budget(&stripped, max_drop)?;
+            (stripped, evaluation, budget) =
+                (trial.graph, Some(trial.evaluation), Some(trial.budget));
+        }
+        export::simplify(&mut stripped)?;
+        let restored = budget.as_ref().map_or(&[][..], |budget| &budget.restored);
+        let (mut plan, counts) = report::describe(&self, &stripped)?;
+        report::note_restored(&mut plan, &stripped, restored);
         let Artifact { archive, mut kernels } =
             self.progress.step("exporting", || export::build(&stripped, self.export))?;
         plan.layers.iter_mut().for_each(|layer| layer.kernel = kernels.remove(&layer.name));
 
         let (example, method, device) = (self.feeds.example()?, &self.method, self.device);
-        let simulate = |arguments| self.simulate(arguments, Mode::Eval);
+        let simulate = |arguments| match restored {
+            [] => self.simulate(arguments, Mode::Eval),
+            _ => Executor::new(&stripped, method.body, device, &Hooks::default()).run(arguments),
+        };
         let verifier =
             Verifier { stripped: &stripped, method, feed: example, device, simulate: &simulate };
         let verification = self
@@ -85,7 +99,8 @@ impl Session {
         let before = Scored { module: &self.original, method, device };
         let after = Scored { module: &exported, method, device: Device::Cpu };
         let (feed, evaluated_on) = self.feeds.evaluation()?;
-        let evaluation = after.score(Some(before), feed, &self.progress)?;
+        let evaluation = evaluation
+            .map_or_else(|| after.score(Some(before), feed, &self.judge, &self.progress), Ok)?;
         let batch = example.batch_of(0, 1);
         let contenders = [before, after].map(|model| Contender { model, feed: example, batch });
         let latency = self.progress.step("timing", || latencies(&contenders, LATENCY_BUDGET))?;
@@ -94,13 +109,13 @@ impl Session {
                 file_bytes: self.file_bytes,
                 latency_ms: latency[0],
                 accuracy: evaluation.reference_accuracy,
-                counts: report::counts(&self, &self.reference)?,
+                counts: report::describe(&self, &self.reference)?.1,
             },
             after: Figures {
                 file_bytes: archive.len() as u64,
                 latency_ms: latency[1],
                 accuracy: evaluation.accuracy,
-                counts: report::counts(&self, &stripped)?,
+                counts,
             },
             model: self.name,
             export: self.export.label(),
@@ -109,6 +124,7 @@ impl Session {
             evaluation,
             verification,
             training: self.history,
+            budget,
             plan,
         };
         Ok(Compressed { archive, summary, metadata: surviving(&self.metadata, &stripped) })

@@ -1,12 +1,14 @@
 //! Runs the phases, from a loaded model to a verified file.
 
 mod benchmark;
+mod budget;
 mod builder;
 mod evaluation;
 mod feeds;
 mod finish;
 mod model;
 mod report;
+mod restore;
 #[cfg(test)]
 mod tests;
 mod training;
@@ -60,6 +62,10 @@ pub struct Session {
     released: Vec<String>,
     metadata: Metadata,
     feeds: Feeds,
+    judge: evaluation::Judge,
+    max_drop: Option<f64>,
+    /// For that budget, the graph before any weight was rounded; in training its weights still are.
+    precise: Option<Graph>,
     export: Export,
     seed: u64,
     progress: Reporter,
@@ -145,25 +151,32 @@ impl Session {
         Executor::new(&self.graph, self.method.body, self.device, &hooks).run(arguments)
     }
 
+    fn context(&self) -> Context<'_> {
+        Context {
+            body: self.method.body,
+            reference: &self.reference,
+            calibration: self.feeds.calibration.as_ref(),
+            example: self.feeds.example().ok(),
+            output: self.judge.output.as_deref(),
+            device: self.device,
+            seed: self.seed,
+            training: self.course,
+            quantizes_activations: self.export != Export::Portable,
+            progress: &self.progress,
+        }
+    }
+
     fn each_algorithm(
         &mut self,
         mut phase: impl FnMut(&mut dyn Algorithm, &mut Graph, &Context) -> Result<()>,
     ) -> Result<()> {
-        for algorithm in &mut self.algorithms {
-            let context = Context {
-                body: self.method.body,
-                reference: &self.reference,
-                calibration: self.feeds.calibration.as_ref(),
-                example: self.feeds.example().ok(),
-                device: self.device,
-                seed: self.seed,
-                training: self.course,
-                quantizes_activations: self.export != Export::Portable,
-                progress: &self.progress,
-            };
-            phase(algorithm.as_mut(), &mut self.graph, &context)?;
-        }
-        Ok(())
+        let (mut algorithms, mut graph) =
+            (std::mem::take(&mut self.algorithms), std::mem::take(&mut self.graph));
+        let context = self.context();
+        let outcome =
+            algorithms.iter_mut().try_for_each(|own| phase(own.as_mut(), &mut graph, &context));
+        (self.algorithms, self.graph) = (algorithms, graph);
+        outcome
     }
 }
 

@@ -1,18 +1,23 @@
 //! Gathers the plain data that describes a session's graphs.
 
 use super::Session;
+use crate::encoding::Origin;
 use crate::error::Result;
 use crate::graph::Weight;
 use crate::graph::{Graph, NodeId, OutPort};
+use crate::graph::{Operand, WeightId};
 use crate::import::record_examples;
 use crate::libtorch::Signature;
 use crate::ops::Kind;
+use crate::summary::Decision;
 use crate::summary::{Counts, Inspection, LayerReport, Plan};
+use std::collections::{HashMap, HashSet};
 
 pub(super) fn inspection(session: &Session) -> Result<Inspection> {
     let (graph, body) = (&session.graph, session.method.body);
     let names = |ids: Vec<NodeId>| ids.into_iter().map(|id| graph.node(id).name.clone()).collect();
     let example = session.feeds.example().ok().map(|feed| feed.describe(feed.batch_of(0, 1)));
+    let (plan, counts) = describe(session, graph)?;
     Ok(Inspection {
         model: session.name.clone(),
         class_name: graph.class_name.clone(),
@@ -20,32 +25,53 @@ pub(super) fn inspection(session: &Session) -> Result<Inspection> {
         example: example.transpose()?.unwrap_or_default(),
         file_bytes: session.file_bytes,
         nodes: graph.nodes().into_iter().filter(|id| !graph.node(*id).name.is_empty()).count(),
-        counts: counts(session, graph)?,
+        counts,
         first_layers: names(graph.first_of(body, &Kind::WEIGHTED)),
         last_layers: names(graph.last_of(body, &Kind::WEIGHTED)),
-        plan: plan(session, graph)?,
+        plan,
     })
 }
 
-pub(super) fn counts(session: &Session, graph: &Graph) -> Result<Counts> {
+/// `graph` is the session's own at any stage.
+pub(super) fn describe(session: &Session, graph: &Graph) -> Result<(Plan, Counts)> {
     let (graph, samples) = with_smallest_batch(session, graph)?;
-    Ok(Counts {
+    let others: HashMap<NodeId, WeightId> =
+        graph.other_layers().iter().map(|layer| (layer.node, layer.weight)).collect();
+    let layers = graph
+        .nodes()
+        .into_iter()
+        .filter(|id| Kind::WEIGHTED.contains(&graph.kind(*id)) || others.contains_key(id));
+    let report = |id: NodeId| {
+        let weight = others
+            .get(&id)
+            .map(|own| Operand::from(*own))
+            .or_else(|| graph.node(id).argument("weight").cloned());
+        layer_report(&graph, id, weight.as_ref(), samples.unwrap_or(1))
+    };
+    let mut plan = Plan { layers: layers.map(report).collect::<Result<_>>()?, ..Plan::default() };
+    session.algorithms.iter().for_each(|algorithm| algorithm.describe(&session.graph, &mut plan));
+    let counts = Counts {
         parameters: graph.parameter_count(),
         filters: graph.filter_count(),
         sparsity: graph.sparsity(graph.nodes())?,
         flops: samples.map(|samples| graph.flops(session.method.body) / samples),
-    })
+    };
+    Ok((plan, counts))
 }
 
-/// `graph` is the session's own, before or after stripping.
-pub(super) fn plan(session: &Session, graph: &Graph) -> Result<Plan> {
-    let (graph, samples) = with_smallest_batch(session, graph)?;
-    let layers = graph.nodes().into_iter().filter(|id| Kind::WEIGHTED.contains(&graph.kind(*id)));
-    let layers =
-        layers.map(|id| layer_report(&graph, id, samples.unwrap_or(1))).collect::<Result<_>>()?;
-    let mut plan = Plan { layers, ..Plan::default() };
-    session.algorithms.iter().for_each(|algorithm| algorithm.describe(&session.graph, &mut plan));
-    Ok(plan)
+/// Takes out the quantizers that went with the `restored` layers.
+pub(super) fn note_restored(plan: &mut Plan, graph: &Graph, restored: &[String]) {
+    for layer in restored {
+        let [algorithm, decision, reason] =
+            ["max_drop", "restored to float", "it is among the most sensitive"].map(str::to_owned);
+        plan.decide(layer, Decision { algorithm, decision, reason });
+    }
+    let names: HashSet<&str> =
+        graph.nodes().into_iter().map(|id| graph.node(id).name.as_str()).collect();
+    plan.quantizers.retain(|quantizer| match quantizer.name.strip_suffix("|WEIGHT") {
+        Some(layer) => !restored.iter().any(|name| name == layer),
+        None => restored.is_empty() || names.contains(quantizer.name.as_str()),
+    });
 }
 
 /// The graph with the shapes of one sample where the model takes that, and the batch size used.
@@ -56,9 +82,14 @@ fn with_smallest_batch(session: &Session, graph: &Graph) -> Result<(Graph, Optio
     Ok((graph, Some(feed.batch_of(0, 1).size as i64)))
 }
 
-fn layer_report(graph: &Graph, id: NodeId, samples: i64) -> Result<LayerReport> {
+fn layer_report(
+    graph: &Graph,
+    id: NodeId,
+    weight: Option<&Operand>,
+    samples: i64,
+) -> Result<LayerReport> {
     let node = graph.node(id);
-    let weight = node.argument("weight");
+
     let stored_as = weight
         .and_then(|weight| weight.weight())
         .map_or("computed".to_owned(), |id| stored_as(graph.weight(id)));
@@ -86,7 +117,8 @@ fn spell(signature: &Signature) -> String {
 fn stored_as(weight: &Weight) -> String {
     let numbers = match (weight.encoding.as_integer(), weight.encoding.origin()) {
         (Some(integer), _) => format!("int{}", integer.bits),
-        (_, Some(origin)) => origin.algorithm.clone(),
+        (_, Some(Origin::Groups(own))) => format!("int{}", own.bits),
+        (_, Some(origin)) => origin.algorithm().to_owned(),
         _ => "float".to_owned(),
     };
     let notes = [(weight.clusters, ", clustered"), (weight.zeros, ", sparse")];

@@ -20,7 +20,9 @@ let builder = Session::builder(&model, &Config::recipe("int8").unwrap());
         let session = builder.calibration(Dataset::from_tensors([("x", x.copy())]).unwrap()).build().unwrap();
         let simulated = session.simulate(vec![(&x).into()], Mode::Eval).unwrap().tensor().unwrap();
 
-        let archive = export::build(&session.stripped_graph().unwrap(), Export::Cpu).unwrap().archive;
+        let mut stripped = session.permanent_graph(|_| true).unwrap();
+        export::simplify(&mut stripped).unwrap();
+        let archive = export::build(&stripped, Export::Cpu).unwrap().archive;
         let module = Module::from_archive(&archive, Device::Cpu).unwrap();
         let exported = module.call("forward", vec![(&x).into()]).unwrap().tensor().unwrap();
         prop_assert!(decibels(&exported, &simulated) > 35.0);

@@ -1,13 +1,15 @@
 //! Scores and timings.
 
+use crate::metrics::Score;
 use serde::Serialize;
 
-/// A model's scores on its first output. A figure is absent where it has no meaning: without
+/// A model's scores on one output. A figure is absent where it has no meaning: without
 /// labels, without a reference model, or for an output that is not a row of class scores.
 #[derive(Clone, Debug, Serialize)]
 pub struct Evaluation {
     pub(crate) samples: usize,
     pub(crate) output: String,
+    pub(crate) metric: Option<Score>,
     pub(crate) accuracy: Option<f64>,
     pub(crate) reference_accuracy: Option<f64>,
     pub(crate) agreement: Option<f64>,
@@ -16,6 +18,21 @@ pub struct Evaluation {
 }
 
 impl Evaluation {
+    /// The name of the metric that was chosen, or that fits the output.
+    pub fn metric(&self) -> Option<&str> {
+        self.metric.as_ref().map(|own| own.name.as_str())
+    }
+
+    /// The model's score by that metric: in percent, in decibels, or a perplexity.
+    pub fn score(&self) -> Option<f64> {
+        self.metric.as_ref().map(|own| own.score)
+    }
+
+    /// The reference model's score by that metric.
+    pub fn reference_score(&self) -> Option<f64> {
+        self.metric.as_ref()?.reference_score
+    }
+
     /// Top-1 accuracy, from 0 to 1.
     pub fn accuracy(&self) -> Option<f64> {
         self.accuracy

@@ -26,6 +26,7 @@ pub struct Summary {
     pub(crate) evaluation: Evaluation,
     pub(crate) verification: Verification,
     pub(crate) training: Vec<EpochReport>,
+    pub(crate) budget: Option<Budget>,
     #[serde(flatten)]
     pub(crate) plan: Plan,
 }
@@ -37,6 +38,15 @@ pub(crate) struct Figures {
     pub accuracy: Option<f64>,
     #[serde(flatten)]
     pub counts: Counts,
+}
+
+/// In points of the metric.
+#[derive(Clone, Debug, Serialize)]
+pub(crate) struct Budget {
+    pub max_drop: f64,
+    pub drop: f64,
+    /// The layers that got their precision back.
+    pub restored: Vec<String>,
 }
 
 /// How close the export came to the simulation, for the output that was nearest its floor.

@@ -1,6 +1,7 @@
 //! Scores and timings as text.
 
 use super::text::{bytes, decibels, milliseconds, percent, printable, table};
+use crate::metrics::{Score, Unit};
 use crate::summary::{Benchmark, EpochReport, Evaluation};
 use std::fmt;
 
@@ -16,16 +17,58 @@ impl Evaluation {
     }
 }
 
+impl Score {
+    pub(super) fn label(&self) -> &str {
+        if self.name == "top1" { "top-1" } else { &self.name }
+    }
+
+    pub(super) fn figure(&self, score: f64) -> String {
+        match self.unit {
+            Unit::Percent => format!("{score:.2}%"),
+            Unit::Decibels => decibels(score),
+            Unit::Points | Unit::Perplexity => format!("{score:.3}"),
+        }
+    }
+}
+
+impl Evaluation {
+    /// The metric, unless top-1 or the fidelity figures already give it.
+    pub(super) fn further_metric(&self) -> Option<&Score> {
+        self.metric.as_ref().filter(|own| {
+            own.unit != Unit::Decibels && (own.name != "top1" || self.accuracy.is_none())
+        })
+    }
+
+    pub(super) fn metric_note(&self) -> String {
+        let note = |own: &Score| format!("The metric is {}, on `{}`.", own.name, self.output);
+        printable(
+            &self.metric.as_ref().map_or("No metric fits; --metric chooses one.".to_owned(), note),
+        )
+    }
+}
+
 impl fmt::Display for Evaluation {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let accuracies =
             [("top-1", self.accuracy), ("top-1 of the reference", self.reference_accuracy)];
         let accuracies =
             accuracies.into_iter().filter_map(|(label, share)| Some((label, percent(share?))));
-        let rows =
-            accuracies.chain(self.fidelity()).map(|(label, figure)| vec![label.to_owned(), figure]);
+        let further = self.further_metric().into_iter().flat_map(|own| {
+            let scores = [("", Some(own.score)), (" of the reference", own.reference_score)];
+            scores.into_iter().filter_map(move |(whose, score)| {
+                Some(vec![format!("{}{whose}", own.label()), own.figure(score?)])
+            })
+        });
+        let rows = further.chain(
+            accuracies.chain(self.fidelity()).map(|(label, figure)| vec![label.to_owned(), figure]),
+        );
         let title = format!("{} samples", self.samples);
-        f.write_str(&table(&[&printable(&self.output), &title], 1..2, rows))
+        write!(
+            f,
+            "{}\n\n{}",
+            table(&[&printable(&self.output), &title], 1..2, rows),
+            self.metric_note()
+        )
     }
 }
 

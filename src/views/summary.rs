@@ -1,7 +1,7 @@
 //! The closing table of a run.
 
 use super::text::{bytes, count, decibels, milliseconds, percent, table};
-use crate::summary::{Summary, Verification};
+use crate::summary::{Budget, Summary, Verification};
 use std::fmt;
 
 impl fmt::Display for Summary {
@@ -28,6 +28,14 @@ impl fmt::Display for Summary {
             Some(floor) => writeln!(f, "(at least {floor:.1} dB needed).")?,
             None => writeln!(f, "(not verified: this CPU has no VNNI).")?,
         }
+        if let Some(Budget { max_drop, drop, restored }) = &self.budget {
+            writeln!(
+                f,
+                "The drop is {drop:.2} of the {max_drop} points allowed, with {} layers restored to float.",
+                restored.len()
+            )?;
+        }
+        write!(f, "{} ", self.evaluation.metric_note())?;
         let samples = self.evaluation.samples;
         match self.evaluated_on {
             "validation" => write!(f, "Scores are on {samples} validation samples."),
@@ -70,6 +78,13 @@ impl Summary {
             rows.push((
                 "zero weights".to_owned(),
                 [percent(before.counts.sparsity), percent(after.counts.sparsity), String::new()],
+            ));
+        }
+        if let Some(own) = self.evaluation.further_metric() {
+            let was = own.reference_score.unwrap_or(own.score);
+            rows.push((
+                own.label().to_owned(),
+                [own.figure(was), own.figure(own.score), format!("{:+.2} points", own.score - was)],
             ));
         }
         if let Some((was, is)) = before.accuracy.zip(after.accuracy) {

@@ -134,6 +134,10 @@ impl Algorithm for Clustering {
         NAME
     }
 
+    fn rounds(&self) -> bool {
+        true
+    }
+
     fn place(&mut self, graph: &Graph, context: &Context) -> Result<()> {
         let Options { params, ignored_scopes, target_scopes } = &self.options;
         let refusal = |layer: &Layer| {

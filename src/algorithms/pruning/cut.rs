@@ -1,11 +1,12 @@
 //! Takes channels out of the graph.
 
 use super::analysis::{Analysis, Change, Edit, Removal, TrackedLayer};
+use crate::algorithms::input_scaling::is_scaling;
 use crate::encoding::{Encoding, select};
 use crate::error::{Error, Result};
-use crate::graph::{Graph, InPort, Node, NodeId, Operand, OutPort, Patch, WeightId};
+use crate::graph::{Graph, InPort, NodeId, Operand, OutPort, Patch, WeightId};
 use crate::libtorch::{Literal, Type};
-use crate::ops::{Kind, Op};
+use crate::ops::Kind;
 use std::collections::HashMap;
 use tch::Tensor;
 
@@ -31,7 +32,7 @@ pub(super) fn cut(graph: &mut Graph, analysis: &Analysis, removal: &Removal) -> 
         .filter(has_bias)
         .map(|tracked| Edit::select(tracked.layer.bias_port(), &tracked.outputs));
     let mut cutter = Cutter { graph, removal, patch, selected: HashMap::new() };
-    let late: Vec<Edit> = biases.chain(quantizer_edits(graph, analysis)).collect();
+    let late: Vec<Edit> = biases.chain(late_edits(graph, analysis)).collect();
     let edits = analysis.edits.iter().chain(&late);
     for edit in edits.filter(|e| removal.touches(&e.channels) || removal.touches(&e.counted)) {
         cutter.apply(edit)?;
@@ -63,16 +64,28 @@ fn cut_encoding(
     })
 }
 
-/// For the quantizers with a scale per channel that were stripped after the dry run.
-fn quantizer_edits(graph: &Graph, analysis: &Analysis) -> Vec<Edit> {
+/// For what has been added since the dry run: input scaling, and quantizers with a scale per channel.
+fn late_edits(graph: &Graph, analysis: &Analysis) -> Vec<Edit> {
+    let is_late_scaling = |node: NodeId| {
+        is_scaling(graph.node(node)) && !analysis.tracks.contains_key(&OutPort::first(node))
+    };
     let edits = |node: NodeId| {
         let own = graph.node(node);
-        let track = analysis
-            .tracks
-            .get(&own.inputs.first()?.value()?)
-            .filter(|_| own.kind() == Kind::FakeQuantize)?;
-        (own.literal("axis")?.as_int()? == track.axis as i64).then_some(())?;
-        Some([1, 2].map(|index| Edit::select(InPort { node, index }, &track.channels)))
+        let mut source = own.inputs.first()?.value()?;
+        while is_late_scaling(source.node)
+            || graph.kind(source.node) == Kind::FakeQuantize
+                && !analysis.tracks.contains_key(&source)
+        {
+            source = graph.node(source.node).inputs[0].value()?;
+        }
+        let track = analysis.tracks.get(&source)?;
+        let (ports, axis) = match own.kind() {
+            Kind::FakeQuantize => (1..3, own.literal("axis")?.as_int()? as usize),
+            _ if is_late_scaling(node) => (1..2, graph.shape(&source.into())?.len() - 1),
+            _ => return None,
+        };
+        (axis == track.axis)
+            .then(|| ports.map(move |index| Edit::select(InPort { node, index }, &track.channels)))
     };
     graph.nodes().into_iter().filter_map(edits).flatten().collect()
 }
@@ -157,7 +170,6 @@ impl Cutter<'_> {
         {
             return Ok(literals.into());
         }
-        let list = Node::new(Op::find("prim::ListConstruct")?, sizes, vec![Type::list(Type::Int)]);
-        Ok(OutPort::first(self.patch.add(list)).into())
+        self.patch.list(Type::Int, sizes)
     }
 }

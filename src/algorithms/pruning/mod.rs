@@ -194,7 +194,7 @@ impl Algorithm for Pruning {
             if let Some(origin) = stored.find_map(|encoding| encoding.origin()) {
                 return Err(Error::Config(format!(
                     "gradual pruning cannot cut the weights that `{}` stores; use the `baseline` schedule",
-                    origin.algorithm
+                    origin.algorithm()
                 )));
             }
             let pace = Pace::new(NAME, self.options.schedule(course), course, variables)?;

@@ -28,6 +28,7 @@ pub(super) struct Params {
     pub all_weights: bool,
     pub prune_first_conv: bool,
     pub prune_downsample_convs: bool,
+    pub prune_attention_heads: bool,
     pub refit: bool,
     pub num_init_samples: usize,
     /// These three count epochs.
@@ -79,6 +80,7 @@ impl Default for Params {
             all_weights: false,
             prune_first_conv: false,
             prune_downsample_convs: false,
+            prune_attention_heads: false,
             refit: true,
             num_init_samples: 512,
             num_init_steps: None,

@@ -104,7 +104,7 @@ impl ActivationQuantizer {
             "aten::fake_quantize_per_tensor_affine"
         };
         inputs.extend([0.into(), grid.max_code.into()]);
-        let quantized = patch.call(op, inputs)?;
+        let quantized = patch.call_as(first.name(graph), op, inputs)?;
         patch.describe(&quantized, graph.example(&source));
         readers.into_iter().for_each(|reader| patch.set_input(reader, quantized.clone()));
         graph.apply(patch)

@@ -4,6 +4,7 @@ use super::hardware::{Operator, TargetDevice};
 use super::options::{Options, OverflowFix, Role};
 use super::weights::WeightQuantizer;
 use crate::algorithms::Context;
+use crate::algorithms::input_scaling;
 use crate::algorithms::selection::float_layer;
 use crate::error::{Error, Result};
 use crate::graph::{Graph, Layer, NodeId};
@@ -38,8 +39,8 @@ pub(super) struct LayerPlanner<'a> {
 pub(super) fn operator_of(layer: &Layer) -> Operator {
     match layer.kind {
         _ if layer.is_depthwise() => Operator::Depthwise,
-        Kind::Embedding => Operator::Other,
-        _ => Operator::Dense,
+        kind if Kind::LAYERS.contains(&kind) => Operator::Dense,
+        _ => Operator::Other,
     }
 }
 
@@ -70,6 +71,20 @@ impl LayerPlanner<'_> {
                 }
             };
             choices.push(Choice { node, treatment, reason });
+        }
+        for layer in graph.other_layers() {
+            let (node, name) = (layer.node, format!("{}|WEIGHT", graph.node(layer.node).name));
+            let refusal = self.options.exclusion(Role::Weights, &name);
+            let (treatment, reason) = refusal
+                .map_or((Treatment::WeightOnly, "this operator has no integer kernel"), |reason| {
+                    (Treatment::Float, reason)
+                });
+            if choices.iter().all(|choice| choice.node != node) {
+                choices.push(Choice { node, treatment, reason: reason.to_owned() });
+            }
+            if refusal.is_none() && graph.weight(layer.weight).encoding.as_integer().is_none() {
+                quantizers.push(self.weight_quantizer(layer, &first_layers)?);
+            }
         }
         Ok((choices, quantizers))
     }
@@ -129,14 +144,8 @@ impl LayerPlanner<'_> {
     }
 
     fn reads_quantized(&self, layer: &Layer) -> bool {
-        let mut source = self.graph.operand(layer.input()).value();
-        while let Some(node) = source.map(|port| self.graph.node(port.node)) {
-            if node.kind().precision() != Precision::Agnostic && node.kind() != Kind::Unpack {
-                return node.kind() == Kind::FakeQuantize;
-            }
-            source = node.inputs.first().and_then(|input| input.value());
-        }
-        false
+        input_scaling::sources(self.graph, layer.input())
+            .any(|source| self.graph.kind(source.node) == Kind::FakeQuantize)
     }
 
     fn weight_quantizer(&self, layer: Layer, first_layers: &[NodeId]) -> Result<WeightQuantizer> {
@@ -146,8 +155,10 @@ impl LayerPlanner<'_> {
         let names = |user: &Layer| [format!("{}|WEIGHT", graph.node(user.node).name)];
         // An override on any layer that shares the weight counts.
         let plain = self.options.format(Role::Weights, &[]);
-        let mut formats = users.iter().map(|user| self.options.format(Role::Weights, &names(user)));
-        let mut format = formats.find(|format| *format != plain).unwrap_or(plain);
+        let format_of = |user: &Layer| self.options.format(Role::Weights, &names(user));
+        let overridden =
+            users.iter().chain([&layer]).map(format_of).find(|format| *format != plain);
+        let mut format = overridden.unwrap_or(plain);
         TargetDevice::check(self.device, operator_of(&layer), Role::Weights, format)
             .map_err(|fault| Error::Config(format!("{}: {fault}", graph.node(layer.node).name)))?;
 

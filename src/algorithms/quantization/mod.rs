@@ -4,23 +4,26 @@ mod activations;
 mod calibration;
 
 mod hardware;
+mod hawq;
 mod layers;
 mod learned;
 mod levels;
 mod observer;
 mod options;
 mod placement;
+mod precision;
 mod ranges;
 mod rounding;
 mod settings;
+mod smoothing;
 mod training;
 mod weights;
 
 pub(crate) use hardware::TargetDevice;
-pub(crate) use options::Options;
+pub(crate) use options::{Mode, Options, Rounding};
 
 use super::training::Variables;
-use super::{Algorithm, Context, scopes};
+use super::{Algorithm, Context, outliers, scopes};
 use crate::encoding::Encoding;
 use crate::error::Result;
 use crate::graph::{Graph, Layer};
@@ -29,6 +32,7 @@ use crate::summary::{Decision, Plan, QuantizerReport};
 use activations::ActivationQuantizer;
 use layers::{Choice, LayerPlanner, Treatment};
 use levels::Format;
+use options::Role;
 use training::Training;
 use weights::WeightQuantizer;
 
@@ -54,6 +58,29 @@ impl Quantization {
             training: None,
         }
     }
+
+    /// Returns the layers whose inputs are to be quantized.
+    fn plan_layers(&mut self, graph: &Graph, context: &Context) -> Result<Vec<Layer>> {
+        let (options, device) = (&self.options, self.target);
+        scopes::require_matches(graph, context, options.scopes())?;
+        options.initializer.precision.iter().try_for_each(|own| own.require_matches(graph))?;
+        (self.choices, self.weights) = LayerPlanner { graph, options, device, context }.plan()?;
+        let full = self.choices.iter().filter(|choice| choice.treatment == Treatment::Full);
+        Ok(full.filter_map(|choice| graph.layer(choice.node)).collect())
+    }
+
+    fn smoothing_candidate(&self, graph: &Graph, layer: &Layer) -> Option<smoothing::Candidate> {
+        let weight = self.weights.iter().find(|own| own.layer.weight == layer.weight)?.format;
+        let input =
+            self.options.format(Role::Activations, &placement::input_names(graph, layer.input()));
+        let [input_steps, weight_steps] =
+            [input, weight].map(|format| f64::from((1 << format.stored_bits()) - 1));
+        (!input.per_channel).then(|| smoothing::Candidate {
+            layer: layer.clone(),
+            input_steps,
+            weight_steps,
+        })
+    }
 }
 
 fn attach_activations<'a>(quantizers: &'a [ActivationQuantizer], hooks: &mut Hooks<'a>) {
@@ -69,18 +96,51 @@ impl Algorithm for Quantization {
         NAME
     }
 
-    fn place(&mut self, graph: &Graph, context: &Context) -> Result<()> {
+    fn rounds(&self) -> bool {
+        true
+    }
+
+    fn restructure(&mut self, graph: &mut Graph, context: &Context) -> Result<()> {
+        let layers = self.plan_layers(graph, context)?;
+        if self.options.smooth_quant {
+            let rounded: Vec<Layer> = self.weights.iter().map(|own| own.layer.clone()).collect();
+            outliers::split_off_at_tied_layers(graph, &rounded)?;
+        }
+        if let Some(feed) = context.calibration.filter(|_| self.options.smooth_quant) {
+            let samples = self.options.range(Role::Activations, "").num_init_samples;
+            let candidates =
+                layers.iter().filter_map(|layer| self.smoothing_candidate(graph, layer)).collect();
+            smoothing::smooth(graph, context, feed, samples, candidates)?;
+        }
         let (options, device) = (&self.options, self.target);
-        scopes::require_matches(graph, context, options.scopes())?;
-        (self.choices, self.weights) = LayerPlanner { graph, options, device, context }.plan()?;
-        let full = self.choices.iter().filter(|choice| choice.treatment == Treatment::Full);
-        let layers: Vec<Layer> = full.filter_map(|choice| graph.layer(choice.node)).collect();
+        if let Some(precision) = options
+            .initializer
+            .precision
+            .as_ref()
+            .filter(|own| own.method == precision::Method::Hawq)
+        {
+            if layers.is_empty() {
+                tracing::warn!("`hawq` has no effect, as no layer has a quantized input");
+            }
+            let chosen = hawq::Hawq { graph, context, options, precision, device, layers: &layers }
+                .choose()?;
+            self.options
+                .initializer
+                .precision
+                .iter_mut()
+                .for_each(|own| own.chosen.clone_from(&chosen));
+        }
+        Ok(())
+    }
+
+    fn place(&mut self, graph: &Graph, context: &Context) -> Result<()> {
+        let layers = self.plan_layers(graph, context)?;
+        let (options, device) = (&self.options, self.target);
         self.activations = placement::Placer::place(graph, context.body, options, device, &layers)?;
 
         for choice in self.choices.iter_mut().filter(|choice| choice.treatment == Treatment::Full) {
-            let name =
-                [InsertionPoint::Input(crate::graph::InPort::first(choice.node)).name(graph)];
-            if options.format(options::Role::Activations, &name).per_channel {
+            let name = placement::input_names(graph, crate::graph::InPort::first(choice.node));
+            if options.format(Role::Activations, &name).per_channel {
                 choice.reason =
                     "it computes in float, as integer kernels take one scale per input".to_owned();
             }
@@ -169,7 +229,7 @@ impl Algorithm for Quantization {
             |point: InsertionPoint, kind, format: Format, reason: &String, range| QuantizerReport {
                 name: point.name(graph),
                 kind,
-                bits: format.stored_bits(),
+                bits: format.bits,
                 mode: format.mode.label(),
                 per_channel: format.per_channel,
                 reason: reason.clone(),

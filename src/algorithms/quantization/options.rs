@@ -1,5 +1,6 @@
 //! The `quantization` section of a config.
 
+use super::precision::Precision;
 use crate::algorithms::OneOrMany;
 use crate::algorithms::scopes::{Scope, Scopes};
 use indexmap::IndexMap;
@@ -20,6 +21,7 @@ pub(crate) struct Options {
     pub(super) initializer: Initializer,
     pub(super) weight_rounding: Rounding,
     pub(super) bias_correction: bool,
+    pub(super) smooth_quant: bool,
     pub(super) params: Stages,
     pub(super) compression_lr_multiplier: f64,
 }
@@ -41,7 +43,7 @@ pub(super) enum Preset {
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub(super) enum Mode {
+pub(crate) enum Mode {
     Symmetric,
     Asymmetric,
 }
@@ -56,7 +58,7 @@ pub(super) enum OverflowFix {
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub(super) enum Rounding {
+pub(crate) enum Rounding {
     Gptq,
     Nearest,
 }
@@ -100,6 +102,8 @@ pub(super) struct Override {
 #[serde(default, deny_unknown_fields)]
 pub(super) struct Initializer {
     pub range: OneOrMany<RangeOptions>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub precision: Option<Precision>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -146,9 +150,13 @@ impl Default for Options {
             target_scopes: Scopes::default(),
             scope_overrides: Overrides::default(),
             overflow_fix: OverflowFix::Enable,
-            initializer: Initializer { range: OneOrMany(vec![RangeOptions::default()]) },
+            initializer: Initializer {
+                range: OneOrMany(vec![RangeOptions::default()]),
+                precision: None,
+            },
             weight_rounding: Rounding::Gptq,
             bias_correction: true,
+            smooth_quant: true,
             params: Stages::default(),
             compression_lr_multiplier: 1.0,
         }

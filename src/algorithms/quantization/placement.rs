@@ -8,7 +8,8 @@ use super::activations::ActivationQuantizer;
 use super::hardware::{Operator, TargetDevice};
 use super::layers::operator_of;
 use super::levels::Format;
-use super::options::{Options, RangeOptions, Role};
+use super::options::{Options, RangeMethod, RangeOptions, Role};
+use crate::algorithms::input_scaling;
 use crate::error::{Error, Result};
 use crate::graph::{BlockId, Graph, InPort, Layer, NodeId, OutPort};
 use crate::libtorch::Literal;
@@ -29,6 +30,16 @@ struct Request {
     /// It takes a quantized input only if every other reader does.
     is_optional: bool,
     joins: Option<(usize, bool)>,
+}
+
+/// The names that a config can give to the quantizer of what `port` reads: the port's own first.
+pub(super) fn input_names(graph: &Graph, port: InPort) -> Vec<String> {
+    let sources = input_scaling::sources(graph, port).map(InsertionPoint::Output);
+    [InsertionPoint::Input(port)]
+        .into_iter()
+        .chain(sources)
+        .map(|point| point.name(graph))
+        .collect()
 }
 
 pub(super) struct Placer<'a> {
@@ -93,9 +104,7 @@ impl<'a> Placer<'a> {
     }
 
     fn request(&self, port: InPort, operator: Operator, channel_axis: usize) -> Result<Request> {
-        let source = self.graph.operand(port).value().map(InsertionPoint::Output);
-        let points = [InsertionPoint::Input(port)].into_iter().chain(source);
-        let names: Vec<String> = points.map(|point| point.name(self.graph)).collect();
+        let names = input_names(self.graph, port);
         let format = self.options.format(Role::Activations, &names);
         TargetDevice::check(self.device, operator, Role::Activations, format).map_err(|fault| {
             Error::Config(format!("{}: {fault}", self.graph.node(port.node).label()))
@@ -259,8 +268,16 @@ impl<'a> Placer<'a> {
 
     fn add(&mut self, points: Vec<InsertionPoint>, request: Request, is_concat: bool) {
         let Request { format, range, channel_axis, asker, observed, joins, .. } = request;
-        let range = range
+        let mut range = range
             .unwrap_or_else(|| self.options.range(Role::Activations, &points[0].name(self.graph)));
+        // The largest smoothed values are outliers that were scaled down, and count for far more.
+        let source = points[0].operand(self.graph).value().map(|port| self.graph.node(port.node));
+        if range.method == RangeMethod::Mse
+            && format.bits > 6
+            && source.is_some_and(input_scaling::is_scaling)
+        {
+            range.method = RangeMethod::MinMax;
+        }
         let observed = if observed.is_empty() { vec![points[0]] } else { observed };
         let reason = format!("input of {}", self.graph.node(asker).label());
         self.quantizers.push(ActivationQuantizer {

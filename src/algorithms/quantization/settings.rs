@@ -3,6 +3,7 @@
 use super::hardware::TargetDevice;
 use super::levels::Format;
 use super::options::{Mode, Options, Override, Preset, RangeMethod, RangeOptions, Role, Settings};
+use super::precision::Precision;
 use crate::algorithms::scopes::{Scope, exclusion};
 use indexmap::IndexMap;
 
@@ -45,12 +46,20 @@ impl Options {
         if self.compression_lr_multiplier < 0.0 {
             return Err("`compression_lr_multiplier` cannot be negative".to_owned());
         }
+        let mut overrides = ROLES.into_iter().flat_map(|role| self.overrides(role).values());
+        if overrides.any(|changes| changes.initializer.precision.is_some()) {
+            return Err("scope_overrides: an override sets its width with `bits`, not `initializer.precision`".to_owned());
+        }
+        self.initializer.precision.iter_mut().try_for_each(Precision::complete)?;
         self.all_ranges().try_for_each(check_range)
     }
 
     /// `names` are those by which an override can address the quantizer. Later overrides win.
     pub(super) fn format(&self, role: Role, names: &[String]) -> Format {
-        self.format_with(role, self.matching_overrides(role, names).collect())
+        let format = self.format_with(role, self.matching_overrides(role, names).collect());
+        let width =
+            self.initializer.precision.as_ref().and_then(|precision| precision.width(names));
+        Format { bits: width.unwrap_or(format.bits), ..format }
     }
 
     /// An override's range options, if one has any.

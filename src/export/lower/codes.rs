@@ -1,5 +1,6 @@
 //! Activations as `uint8` codes, and the conversions to and from them.
 
+use crate::encoding::Encoding;
 use crate::error::Result;
 use crate::graph::{Example, Graph, Node, Operand, OutPort, Patch};
 use crate::ops::Kind;
@@ -133,7 +134,17 @@ impl Rule for ExpandConversion {
             0 => Ok(value),
             _ => patch.call("aten::add_.Scalar", [value, by.into()]),
         };
-        let result = if node.kind() == Kind::Quantize {
+        let result = if let Some((input, factors)) = scaled_input(graph, node) {
+            // Truncating after adding a half rounds too, which saves two passes.
+            let factors = patch.call_at_load("aten::div.Scalar", [factors, scale.into()])?;
+            let offsets = patch.call_at_load(
+                "aten::full_like",
+                [factors.clone(), (zero_point as f64 + 0.5).into()],
+            )?;
+            let shifted = patch.call("aten::addcmul", [offsets, input, factors])?;
+            let clamped = patch.call("aten::clamp_", [shifted, 0.into(), max_code.into()])?;
+            patch.call("aten::to.dtype", [clamped, UINT8.into()])?
+        } else if node.kind() == Kind::Quantize {
             // The same arithmetic as `fake_quantize`, so that ties fall the same way.
             let steps =
                 patch.call("aten::mul.Scalar", [input, f64::from(1.0 / scale as f32).into()])?;
@@ -149,4 +160,18 @@ impl Rule for ExpandConversion {
         patch.replace(OutPort::first(found.root()), result);
         Ok(Some(patch))
     }
+}
+
+/// For a quantize node that alone reads a product with a stored vector, the two factors.
+fn scaled_input(graph: &Graph, quantize: &Node) -> Option<(Operand, Operand)> {
+    let product = quantize.inputs[0].value().filter(|_| quantize.kind() == Kind::Quantize)?.node;
+    let [input, factors] = &graph.node(product).inputs[..] else { return None };
+    let stored = graph.weight(factors.weight()?);
+    let is_vector = matches!(stored.encoding, Encoding::Dense(_))
+        && stored.encoding.is_f32()
+        && stored.encoding.shape().len() == 1
+        && !stored.pinned;
+    let is_product = graph.node(product).op.full_name() == "aten::mul.Tensor"
+        && graph.sole_reader(product).is_some();
+    (is_product && is_vector && !graph.is_pinned(input)).then(|| (input.clone(), factors.clone()))
 }

@@ -3,6 +3,7 @@
 mod codes;
 mod kernels;
 mod layout;
+mod packed;
 mod residual;
 mod sink;
 mod weights;
@@ -30,6 +31,7 @@ pub(super) fn lower(graph: &mut Graph, export: Export) -> Result<()> {
         rewrite(graph, &[&residual::ProtectResidual])?;
         rewrite(graph, &[&codes::ExpandConversion])?;
         layout::restore(graph)?;
+        rewrite(graph, &[&packed::LookUpCodes, &packed::ExpandInCall])?;
     }
     weights::expand_on_load(graph, export == Export::FakeQuantize)
 }

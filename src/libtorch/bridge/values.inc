@@ -34,7 +34,9 @@ size_t tp_tuple_size(const IValue* value) { return fields(*value).size(); }
 IValue* tp_tuple_item(const IValue* value, size_t i) { return new IValue(fields(*value)[i]); }
 
 at::Tensor* tp_as_tensor(const IValue* value) {
-  return value->toTensor().defined() ? new at::Tensor(value->toTensor()) : nullptr;
+  // tch panics on the size of a nested tensor, so that stays an opaque value.
+  const auto& tensor = value->toTensor();
+  return tensor.defined() && !tensor.is_nested() ? new at::Tensor(tensor) : nullptr;
 }
 
 const char* tp_as_string(const IValue* value, size_t* size) {

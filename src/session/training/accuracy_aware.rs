@@ -35,7 +35,7 @@ pub(super) enum Next {
 impl Search {
     pub fn new(AccuracyAware { params, .. }: AccuracyAware, float_score: f64) -> Self {
         let relative =
-            params.maximal_relative_accuracy_degradation.unwrap_or(1.0) * float_score / 100.0;
+            params.maximal_relative_accuracy_degradation.unwrap_or(1.0) * float_score.abs() / 100.0;
         Self {
             floor: float_score - params.maximal_absolute_accuracy_degradation.unwrap_or(relative),
             ..Self::default()

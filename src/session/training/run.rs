@@ -9,7 +9,7 @@ use crate::data::{Feed, Step};
 use crate::encoding::fresh_copy;
 use crate::error::{Error, Result};
 use crate::libtorch::KeepMemory;
-use crate::session::evaluation::score;
+use crate::metrics::choose_output;
 use crate::session::{Mode, Session};
 use crate::summary::{EpochReport, Evaluation};
 use serde::{Deserialize, Serialize};
@@ -96,16 +96,14 @@ impl Trainer<'_> {
             return Ok(());
         }
         if let Some(options) = self.run.accuracy_aware {
-            let scored = self
-                .validate(true)?
-                .and_then(|evaluation| Some((percent(&evaluation)?, evaluation)));
-            let (score, evaluation) = scored.ok_or_else(|| {
-                Error::Data("`accuracy_aware_training` needs an output of class scores".to_owned())
+            let scores = self.validate(true)?.and_then(|evaluation| self.merits(&evaluation));
+            let [score, float_score] = scores.ok_or_else(|| {
+                Error::Data(
+                    "`accuracy_aware_training` needs an output of class scores, or --metric"
+                        .to_owned(),
+                )
             })?;
-            self.state.search = Some(Search::new(
-                options,
-                evaluation.reference_accuracy.map_or(100.0, |share| 100.0 * share),
-            ));
+            self.state.search = Some(Search::new(options, float_score));
             self.steer(options, score)?;
         }
         self.save()
@@ -132,7 +130,8 @@ impl Trainer<'_> {
         let loss = tch::with_grad(|| -> Result<f64> {
             let result = self.session.forward(arguments, Mode::Train)?;
             let mut loss = self.session.loss()?;
-            if let Some((labels, (_, output))) = labels.zip(result.tensors("")?.first()) {
+            if let Some(labels) = labels {
+                let (_, output) = &choose_output(&result, self.session.judge.output.as_deref())?;
                 loss =
                     loss.f_add(&labels::cross_entropy(output, &labels, self.run.feed.origin())?)?;
             }
@@ -165,7 +164,8 @@ impl Trainer<'_> {
             run.accuracy_aware.map_or(1, |options| options.params.validate_every_n_epochs);
         let evaluation =
             if epoch % interval == 0 || epoch == run.epochs { self.validate(false)? } else { None };
-        let (score, level) = (evaluation.as_ref().and_then(percent), self.level()?);
+        let (score, level) =
+            (evaluation.as_ref().and_then(|own| Some(self.merits(own)?[0])), self.level()?);
         let (accuracy, agreement, snr_db) =
             evaluation.map_or((None, None, None), |e| (e.accuracy, e.agreement, e.snr_db));
         let report = EpochReport { epoch, loss, learning_rate, level, accuracy, agreement, snr_db };
@@ -187,8 +187,21 @@ impl Trainer<'_> {
         let Some(feed) = &session.feeds.validation else { return Ok(None) };
         let own = |batch| session.simulate(feed.call(batch)?, Mode::Eval);
         let float = |batch| session.run_reference(feed.call(batch)?);
-        let reference = (with_reference || !feed.has_labels()).then_some(&float as _);
-        score(&own, reference, feed, &session.progress).map(Some)
+        let reference = (with_reference || !feed.has_labels() || session.judge.metric.is_some())
+            .then_some(&float as _);
+        session.judge.score(&own, reference, feed, &session.progress).map(Some)
+    }
+
+    /// Of the model and of the float one: by the metric if one was chosen, and otherwise accuracy, or
+    /// without labels, agreement.
+    fn merits(&self, evaluation: &Evaluation) -> Option<[f64; 2]> {
+        if let Some(own) =
+            evaluation.metric.as_ref().filter(|_| self.session.judge.metric.is_some())
+        {
+            return Some([own.score, own.reference_score?].map(|score| own.merit(score)));
+        }
+        let own = evaluation.accuracy.or(evaluation.agreement)?;
+        Some([own, evaluation.reference_accuracy.unwrap_or(1.0)].map(|share| 100.0 * share))
     }
 
     /// That of the first algorithm that has one.
@@ -269,11 +282,6 @@ impl Trainer<'_> {
         checkpoint.run = Some(self.state.clone());
         checkpoint.save(folder)
     }
-}
-
-/// Accuracy, or without labels, agreement with the float model.
-fn percent(evaluation: &Evaluation) -> Option<f64> {
-    evaluation.accuracy.or(evaluation.agreement).map(|share| 100.0 * share)
 }
 
 fn mix(seed: u64, count: u64) -> u64 {

@@ -29,7 +29,14 @@ impl Cluster {
     /// The number of channels that stay is a multiple of this, if any go.
     pub fn step(&self) -> usize {
         let groups = self.groups.len();
-        (1..).map(|times| times * groups).find(|step| step % WIDTH_MULTIPLE == 0).unwrap_or(groups)
+        // One channel can stand for many of a layer's, as an attention head does.
+        let is_round = |step: &usize| {
+            self.producers
+                .iter()
+                .chain(&self.consumers)
+                .all(|(_, times)| (step * times).is_multiple_of(WIDTH_MULTIPLE))
+        };
+        (1..).map(|times| times * groups).find(is_round).unwrap_or(groups)
     }
 }
 

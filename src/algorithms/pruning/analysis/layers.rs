@@ -57,7 +57,7 @@ impl DryRun<'_> {
     fn has_own_float_weight(&self, layer: &Layer) -> Result<(), Stop> {
         let (graph, encoding) = (self.graph, &self.graph.weight(layer.weight).encoding);
         if encoding.origin().is_some() {
-            return Err("is stored by a weight compression algorithm");
+            return Err("has a weight in a form that cannot be cut; prune the float model");
         }
         if !encoding.is_f32() {
             return Err("has a weight that is not float32");

@@ -17,6 +17,7 @@ impl DryRun<'_> {
                 return self.elementwise(id);
             }
             Kind::Concat => return self.concat(id),
+            Kind::MatMul | Kind::Attention => return self.heads(id),
             Kind::Pack
                 if graph.sole_reader(id).and_then(|reader| graph.concat_list(reader.node))
                     == Some(id) =>
@@ -78,11 +79,25 @@ impl DryRun<'_> {
                 (axis_argument(node, "dim", rank)? != axis).then_some(axis).ok_or(MIXES)?
             }
             Kind::Mean | Kind::Reduce => reduced_axis(node, axis, rank)?,
-            Kind::Norm | Kind::MatMul | Kind::Shuffle => return Err(MIXES),
+            Kind::Norm | Kind::Shuffle => return Err(MIXES),
             _ => return Err("is not known to keep channels apart"),
         };
         self.set_track(OutPort::first(id), Track { axis, ..track });
         Ok(())
+    }
+
+    /// Matrices are multiplied one by one along the leading axes, which broadcast as elements do.
+    fn heads(&mut self, id: NodeId) -> Result<(), Stop> {
+        for input in &self.graph.node(id).inputs {
+            match self.track(input) {
+                Some(track) if track.axis + 2 >= self.shape(input)?.len() => return Err(MIXES),
+                Some(_) if !self.options.params.prune_attention_heads => {
+                    return Err("has them as heads, and `prune_attention_heads` is false");
+                }
+                _ => {}
+            }
+        }
+        self.elementwise(id)
     }
 
     fn elementwise(&mut self, id: NodeId) -> Result<(), Stop> {
@@ -100,7 +115,9 @@ impl DryRun<'_> {
             let shape = graph.shape(input).unwrap_or_default();
             let axis = shape.len().checked_sub(from_end).filter(|axis| shape[*axis] > 1);
             match (own, axis) {
-                (Some(own), Some(axis)) if own.axis == axis => {
+                (Some(own), Some(axis))
+                    if own.axis == axis && own.channels.len() == track.channels.len() =>
+                {
                     self.channels.tie(&track.channels, &own.channels)
                 }
                 (Some(_), _) => return Err("combines channels that lie along different axes"),

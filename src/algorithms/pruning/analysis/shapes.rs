@@ -116,10 +116,20 @@ impl DryRun<'_> {
             let splits = stride.is_multiple_of(inner) && stride * size == inner * count;
             size > 1 && inner > 0 && stride > 0 && (merges || splits)
         };
-        let axis =
+        let mut axis =
             (0..to.len()).find(holds_channels).ok_or("spreads channels over several axes")?;
         if track.axis > 0 && to[..axis].iter().product::<i64>() < from[0] {
             return Err("merges channels with the batch axis");
+        }
+        // Queries, keys and values from one layer: `[3, heads, width]`.
+        if self.options.params.prune_attention_heads
+            && matches!(to[axis..], [3, (2..), _])
+            && inner == 1
+            && stride(&to, axis) * 3 == count
+        {
+            let (queries, rest) = track.channels.split_at(count / 3);
+            rest.chunks(count / 3).for_each(|other| self.channels.tie(queries, other));
+            axis += 1;
         }
         let outer = stride(&to, axis);
         for run in track.channels.chunks((outer / inner).max(1)) {

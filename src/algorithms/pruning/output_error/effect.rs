@@ -1,8 +1,8 @@
 //! How much an error in a consumer's input channels changes the model's output.
 
-use super::gradients::{Probed, Prober};
 use super::reading::Reading;
 use crate::algorithms::Context;
+use crate::algorithms::sensitivity::{Probed, Prober};
 use crate::data::Feed;
 use crate::error::Result;
 use crate::graph::Graph;
@@ -33,7 +33,7 @@ pub(super) fn measure(
         "measuring gradients",
         feed.batches(samples.min(MAX_SAMPLES)),
         |batch| -> Result<()> {
-            let probed = prober.run(&points, feed.call(batch)?)?;
+            let probed = prober.run(&points, &[], feed.call(batch)?)?;
             for (reading, total) in readings.iter().zip(&mut sums) {
                 let own = Sums::of(
                     reading,

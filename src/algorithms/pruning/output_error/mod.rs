@@ -5,7 +5,7 @@
 //! optimal brain surgeon's saliency, with one row and column per channel.
 
 mod effect;
-mod gradients;
+
 mod reading;
 
 use super::analysis::{Analysis, Cluster};

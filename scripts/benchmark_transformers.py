@@ -1,0 +1,142 @@
+"""Measure the recipes on a text classifier, two language models, a sentence embedder and a vision
+transformer."""
+
+import statistics
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from measure import (
+    Validation,
+    compress,
+    latencies,
+    outputs,
+    print_header,
+    print_row,
+    share_of_size,
+    start,
+)
+from safetensors.torch import load_file
+from torch import Tensor
+from workloads import text_classifier
+
+ROUNDS_BY_BATCH_SIZE = {1: 60, 16: 9}
+# Prints the bytes that a process gains by loading a file. A first load warms libtorch up.
+MEMORY_PROBE = """
+import re, sys, torch
+def resident():
+    return 1024 * int(re.findall(r"RssAnon:\\s*(\\d+)", open("/proc/self/status").read())[0])
+torch.jit.load(sys.argv[2])
+before = resident()
+model = torch.jit.load(sys.argv[1])
+print(resident() - before)
+"""
+SMALL_MODEL = Path(__file__).parent.parent / "assets/fashion-mnist/model.pt"
+Figures = dict[str, str]
+
+
+def accuracy(folder: Path, files: dict[str, Path]) -> Figures:
+    data = Validation(folder)
+    figures = {"top-1, float": f"{data.top1(data.reference):.1%}"}
+    for tool, file in files.items():
+        answers = data.answers(file)
+        figures[f"top-1 and KL, {tool}"] = (
+            f"{data.top1(answers):.1%}, {data.divergence(answers):.4f}"
+        )
+    return figures
+
+
+def classifier(folder: Path, ours: Path) -> Figures:
+    inputs, theirs = load_file(folder / "calibration.safetensors"), ours.with_name("ao.pt")
+    del inputs["labels"]
+    dynamic = torch.ao.quantization.quantize_dynamic(text_classifier().eval(), {torch.nn.Linear})
+    example = inputs["input_ids"][:2], inputs["attention_mask"][:2]
+    torch.jit.freeze(torch.jit.trace(dynamic, example).eval()).save(theirs)
+    ratios = []
+    for size, rounds in ROUNDS_BY_BATCH_SIZE.items():
+        own, other = latencies([ours, theirs], {k: t[:size] for k, t in inputs.items()}, rounds)
+        ratios.append(own / other)
+    return {
+        **accuracy(folder, {"tchpress": ours, "torch.ao": theirs}),
+        "size, torch.ao": share_of_size(theirs, folder),
+        "latency over torch.ao's, batch 1 and 16": ", ".join(f"{ratio:.2f}" for ratio in ratios),
+        "their geometric mean": f"{statistics.geometric_mean(ratios):.2f}",
+    }
+
+
+def perplexity(file: Path, data: dict[str, Tensor]) -> float:
+    model = torch.jit.load(file)
+    batches = zip(data["input_ids"].split(2), data["labels"].split(2), strict=True)
+    losses = [
+        F.cross_entropy(model(ids).flatten(0, 1), labels.flatten()) for ids, labels in batches
+    ]
+    return torch.stack(losses).mean().exp().item()
+
+
+def loaded_bytes(file: Path) -> int:
+    command = [sys.executable, "-W", "ignore", "-c", MEMORY_PROBE, str(file), str(SMALL_MODEL)]
+    return int(subprocess.run(command, check=True, capture_output=True).stdout)
+
+
+def language_model(folder: Path, ours: Path) -> Figures:
+    data, original = load_file(folder / "validation.safetensors"), folder / "model.pt"
+    before, after = perplexity(original, data), perplexity(ours, data)
+    calls = [{"input_ids": data["input_ids"][:1, :length]} for length in (2, 128)]
+    timings = [latencies([ours, original], call, 7) for call in calls]
+    return {
+        "perplexity, float and ours": f"{before:.2f}, {after:.2f} ({after / before:.3f})",
+        "memory once loaded": f"{loaded_bytes(ours) / loaded_bytes(original):.1%}",
+        "latency over float, 2 and 128 tokens": ", ".join(f"{a / b:.2f}" for a, b in timings),
+    }
+
+
+def embedder(folder: Path, ours: Path) -> Figures:
+    data = load_file(folder / "validation.safetensors")
+    del data["labels"]
+    found, wanted = outputs(ours, data), outputs(folder / "model.pt", data)
+    nearest = [(each @ each.T).fill_diagonal_(-2).topk(10).indices for each in (found, wanted)]
+    kept = (nearest[0][:, :, None] == nearest[1][:, None]).any(2).float().mean()
+    model, rows = torch.jit.load(ours), zip(data["input_ids"], data["attention_mask"], strict=True)
+    alone = torch.cat([model(ids[mask > 0][None], mask[mask > 0][None]) for ids, mask in rows])
+    return {
+        "ten nearest neighbours kept": f"{kept:.1%}",
+        "least cosine, alone and in a padded batch": f"{(alone * found).sum(1).min():.5f}",
+    }
+
+
+def vision(folder: Path, ours: Path) -> Figures:
+    return accuracy(folder, {"tchpress": ours})
+
+
+# For each model: its recipe, whether it gets data, and what is measured.
+RUNS: dict[str, tuple[str, bool, Callable[[Path, Path], Figures]]] = {
+    "distilbert": ("int8", True, classifier),
+    "minilm": ("int8", True, embedder),
+    "distilgpt2": ("int8-weights", False, language_model),
+    "smollm2": ("int4", True, language_model),
+    "vit": ("int8", True, vision),
+}
+
+
+def main() -> None:
+    options = start(__doc__, list(RUNS))
+    print_header("model", "figure", "value")
+    with tempfile.TemporaryDirectory() as scratch:
+        for name in options.models:
+            recipe, has_data, measure = RUNS[name]
+            folder, ours = options.workloads / name, Path(scratch) / "ours.pt"
+            cost = compress(options.binary, folder, ours, "--recipe", recipe, has_data=has_data)
+            row = partial(print_row, f"{name}, `{recipe}`")
+            row("`compress`", f"{cost.seconds:.0f} s, {cost.peak_bytes / 1e9:.1f} GB")
+            row("size", share_of_size(ours, folder))
+            for figure, value in measure(folder, ours).items():
+                row(figure, value)
+
+
+if __name__ == "__main__":
+    main()

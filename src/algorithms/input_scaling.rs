@@ -1,0 +1,64 @@
+//! Moves a factor for each channel from the inputs of linear layers into their weights.
+
+use crate::encoding::Encoding;
+use crate::error::Result;
+use crate::graph::{Graph, InPort, Layer, Node, OutPort, Patch, Weight};
+use crate::ops::{Kind, Precision};
+use tch::Tensor;
+
+const SUFFIX: &str = "/scaling";
+
+pub(crate) fn is_scaling(node: &Node) -> bool {
+    node.kind() == Kind::Multiply && node.name.ends_with(SUFFIX)
+}
+
+/// Scaling columns would break up clusters and grids, and change what other readers see.
+pub(super) fn can_scale(graph: &Graph, layer: &Layer) -> bool {
+    let (weight, input) = (graph.weight(layer.weight), graph.operand(layer.input()));
+    layer.kind == Kind::Linear
+        && matches!(weight.encoding, Encoding::Dense(_))
+        && !weight.clusters.holds()
+        && graph.weight_readers(layer.weight).len() == 1
+        && input.value().is_some()
+        && !graph.is_pinned(input)
+}
+
+/// Divides the input that `layers` share by `factors`, and multiplies their columns by them. A
+/// factor of 0 drops its channel.
+pub(super) fn scale_inputs(graph: &mut Graph, layers: &[Layer], factors: &Tensor) -> Result<()> {
+    let Some(first) = layers.first() else { return Ok(()) };
+    let (input, name) =
+        (graph.operand(first.input()), format!("{}{SUFFIX}", graph.node(first.node).name));
+    let mut patch = Patch::before(graph, first.node);
+    let inverse = patch.add_weight(Weight::constant(
+        name.clone(),
+        factors.f_reciprocal()?.f_masked_fill(&factors.f_eq(0)?, 0)?,
+    ));
+    let scaled = patch.call_as(name, "aten::mul.Tensor", [input.clone(), inverse])?;
+    patch.describe(&scaled, graph.example(input));
+    for layer in layers {
+        let weight = graph.weight(layer.weight);
+        // A shared weight only ever has channels dropped, for which it need not change.
+        if can_scale(graph, layer) {
+            patch.set_weight(
+                layer.weight,
+                weight.with_encoding(weight.encoding.scale_channels(factors, 1)?),
+            );
+        }
+        patch.set_input(layer.input(), scaled.clone());
+    }
+    graph.apply(patch)
+}
+
+/// The values that `port` reads through operators which only move, pick or scale them, nearest first.
+pub(crate) fn sources(graph: &Graph, port: InPort) -> impl Iterator<Item = OutPort> {
+    std::iter::successors(graph.operand(port).value(), |source| {
+        let node = graph.node(source.node);
+        let passes = match node.kind() {
+            Kind::Unpack => graph.split_pieces(node.inputs[0].value()?.node).is_some(),
+            Kind::Concat => false,
+            kind => kind.precision() == Precision::Agnostic || is_scaling(node),
+        };
+        node.inputs.first()?.value().filter(|_| passes)
+    })
+}

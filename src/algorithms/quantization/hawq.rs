@@ -1,0 +1,186 @@
+//! HAWQ: the widths that change the output least for a given cost in bit operations.
+
+use super::hardware::TargetDevice;
+use super::layers::operator_of;
+use super::levels::{Format, Levels};
+use super::observer::Observer;
+use super::options::{Options, Role};
+use super::placement::input_names;
+use super::precision::Precision;
+use super::weights::WeightQuantizer;
+use crate::algorithms::{Context, input_scaling, sensitivity};
+use crate::error::{Error, Result};
+use crate::graph::{Graph, Layer};
+use crate::runtime::InsertionPoint;
+use indexmap::IndexMap;
+use petgraph::unionfind::UnionFind;
+use std::collections::hash_map::{Entry, HashMap};
+use tch::Tensor;
+
+/// Layers that share an input or a weight, whose quantizers therefore share a width.
+struct Group {
+    members: Vec<usize>,
+    /// The widths that all of them may take, widest first.
+    widths: Vec<u32>,
+    flops: f64,
+}
+
+pub(super) struct Hawq<'a> {
+    pub graph: &'a Graph,
+    pub context: &'a Context<'a>,
+    pub options: &'a Options,
+    pub precision: &'a Precision,
+    pub device: Option<TargetDevice>,
+    /// Those with integer kernels.
+    pub layers: &'a [Layer],
+}
+
+impl Hawq<'_> {
+    /// The width of each quantizer, by its name.
+    pub fn choose(&self) -> Result<HashMap<String, u32>> {
+        let groups = self.groups();
+        let wanted = self.precision.compression_ratio.unwrap_or(1.0);
+        let ratio = |taken: &dyn Fn(usize) -> usize| {
+            let cost =
+                |(at, group): (usize, &Group)| group.flops * f64::from(group.widths[taken(at)]);
+            8.0 * groups.iter().map(|group| group.flops).sum::<f64>()
+                / groups.iter().enumerate().map(cost).sum::<f64>()
+        };
+        let most = ratio(&|at| groups[at].widths.len() - 1);
+        if most < wanted {
+            return Err(Error::Config(format!(
+                "initializer.precision: `compression_ratio` {wanted} is out of reach; these widths give at most {most:.2}"
+            )));
+        }
+        let (errors, mut taken) = (self.errors(&groups)?, vec![0; groups.len()]);
+        while ratio(&|at| taken[at]) < wanted {
+            let price = |(at, group): (usize, &Group)| {
+                let (now, next) = (taken[at], taken[at] + 1);
+                let saving = group.flops * f64::from(group.widths[now] - group.widths.get(next)?);
+                Some(((errors[at][next] - errors[at][now]) / saving, at))
+            };
+            let Some((_, at)) =
+                groups.iter().enumerate().filter_map(price).min_by(|a, b| a.0.total_cmp(&b.0))
+            else {
+                break;
+            };
+            taken[at] += 1;
+        }
+        let mut chosen = HashMap::new();
+        for (group, taken) in groups.iter().zip(taken) {
+            let names = group.members.iter().flat_map(|at| self.names(&self.layers[*at])).flatten();
+            chosen.extend(names.map(|name| (name, group.widths[taken])));
+        }
+        Ok(chosen)
+    }
+
+    /// Of the weight's quantizer, and of the input's.
+    fn names(&self, layer: &Layer) -> [Vec<String>; 2] {
+        [
+            vec![format!("{}|WEIGHT", self.graph.node(layer.node).name)],
+            input_names(self.graph, layer.input()),
+        ]
+    }
+
+    fn formats(&self, layer: &Layer, bits: u32) -> [(Role, Format); 2] {
+        let [weight, input] = self.names(layer);
+        [(Role::Weights, weight), (Role::Activations, input)]
+            .map(|(role, names)| (role, Format { bits, ..self.options.format(role, &names) }))
+    }
+
+    fn groups(&self) -> Vec<Group> {
+        let (mut sets, mut first_with) = (UnionFind::new(self.layers.len()), HashMap::new());
+        for (at, layer) in self.layers.iter().enumerate() {
+            let source = input_scaling::sources(self.graph, layer.input())
+                .last()
+                .map(InsertionPoint::Output);
+            for shared in source.into_iter().chain([InsertionPoint::Weight(layer.weight)]) {
+                sets.union(*first_with.entry(shared).or_insert(at), at);
+            }
+        }
+        let mut by_set: IndexMap<usize, Vec<usize>> = IndexMap::new();
+        (0..self.layers.len()).for_each(|at| by_set.entry(sets.find(at)).or_default().push(at));
+        by_set.into_values().map(|members| self.group(members)).collect()
+    }
+
+    fn group(&self, members: Vec<usize>) -> Group {
+        let layers = || members.iter().map(|at| &self.layers[*at]);
+        let is_allowed = |bits: &u32| {
+            layers().all(|layer| {
+                self.formats(layer, *bits).into_iter().all(|(role, format)| {
+                    TargetDevice::check(self.device, operator_of(layer), role, format).is_ok()
+                })
+            })
+        };
+        let given = layers()
+            .flat_map(|layer| self.names(layer))
+            .find_map(|names| self.precision.given_width(&names));
+        let mut widths: Vec<u32> =
+            self.precision.bits.iter().flatten().copied().filter(is_allowed).collect();
+        if given.is_some() || widths.is_empty() {
+            widths = vec![given.unwrap_or(8)];
+        }
+        let flops =
+            layers().filter_map(|layer| self.graph.node_flops(layer.node)).sum::<i64>().max(1)
+                as f64;
+        Group { members, widths, flops }
+    }
+
+    /// For each group, the error at each of its widths.
+    fn errors(&self, groups: &[Group]) -> Result<Vec<Vec<f64>>> {
+        let feed =
+            self.context.require_calibration("`hawq`", "set widths in `bitwidth_per_scope`")?;
+        let widths: HashMap<usize, &[u32]> = groups
+            .iter()
+            .flat_map(|group| group.members.iter().map(|at| (*at, &group.widths[..])))
+            .collect();
+        let mut rounded: HashMap<(usize, u32), (Tensor, Levels)> = HashMap::new();
+        let mut variants = |at: usize, input: &Tensor| {
+            let layer = &self.layers[at];
+            let variant = |bits: &u32| {
+                let (weight, levels) = match rounded.entry((at, *bits)) {
+                    Entry::Occupied(known) => known.into_mut(),
+                    Entry::Vacant(place) => place.insert(self.round(layer, *bits, input)?),
+                };
+                let input = levels.round(&input.f_reshape([1, -1])?)?.f_reshape(input.size())?;
+                sensitivity::call_with(self.graph, layer.node, (0, &input), Some(weight))
+            };
+            widths[&at].iter().map(variant).collect()
+        };
+        let samples = self.precision.num_data_points.unwrap_or(1);
+        let each = sensitivity::measure(
+            self.graph,
+            self.context,
+            feed,
+            samples,
+            self.layers,
+            &mut variants,
+        )?;
+        let total = |group: &Group, width: usize| {
+            group.members.iter().filter_map(|at| each[*at].get(width)).sum()
+        };
+        Ok(groups
+            .iter()
+            .map(|group| (0..group.widths.len()).map(|width| total(group, width)).collect())
+            .collect())
+    }
+
+    /// The rounded weight, and levels for inputs like `input`.
+    fn round(&self, layer: &Layer, bits: u32, input: &Tensor) -> Result<(Tensor, Levels)> {
+        let [(_, format), (_, input_format)] = self.formats(layer, bits);
+        let quantizer = WeightQuantizer {
+            layer: layer.clone(),
+            format,
+            range: Default::default(),
+            reason: String::new(),
+            levels: None,
+        };
+        let weight = self.graph.weight(layer.weight).encoding.decode()?;
+        let weight =
+            quantizer.simulate(&weight, &quantizer.choose_levels(&layer.rows(&weight)?, None)?)?;
+        let mut observer =
+            Observer::new(Format { per_channel: false, ..input_format }, Default::default(), 0);
+        observer.observe(input)?;
+        Ok((weight, observer.levels()?))
+    }
+}

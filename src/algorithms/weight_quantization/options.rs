@@ -1,0 +1,64 @@
+//! The `weight_quantization` section of a config.
+
+use crate::algorithms::quantization::{Mode, Rounding};
+use crate::algorithms::scopes::Scopes;
+use crate::error::first_fault;
+use serde::{Deserialize, Serialize};
+
+/// A `group_size` that stands for a whole filter.
+pub(super) const WHOLE_FILTER: i64 = -1;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(crate) struct Options {
+    pub(super) bits: u32,
+    pub(super) group_size: Option<i64>,
+    pub(super) mode: Option<Mode>,
+    pub(super) weight_rounding: Option<Rounding>,
+    pub(super) activation_aware_scaling: Option<bool>,
+    pub(super) sensitive_share: f64,
+    pub(super) num_init_samples: usize,
+    pub(super) ignored_scopes: Scopes,
+    pub(super) target_scopes: Scopes,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self {
+            bits: 8,
+            group_size: None,
+            mode: None,
+            weight_rounding: None,
+            activation_aware_scaling: None,
+            sensitive_share: 0.0,
+            num_init_samples: 256,
+            ignored_scopes: Scopes::default(),
+            target_scopes: Scopes::default(),
+        }
+    }
+}
+
+impl Options {
+    /// Checks what needs no model, and fills in the defaults that depend on `bits`.
+    pub(crate) fn complete(&mut self) -> Result<(), String> {
+        let is_narrow = self.bits == 4;
+        let group_size = *self.group_size.get_or_insert(if is_narrow { 32 } else { WHOLE_FILTER });
+        self.mode.get_or_insert(if is_narrow { Mode::Asymmetric } else { Mode::Symmetric });
+        self.weight_rounding.get_or_insert(if is_narrow {
+            Rounding::Gptq
+        } else {
+            Rounding::Nearest
+        });
+        self.activation_aware_scaling.get_or_insert(is_narrow);
+        first_fault([
+            (!is_narrow && self.bits != 8, "`bits` must be 4 or 8"),
+            (
+                group_size != WHOLE_FILTER && (group_size < 2 || group_size % 2 == 1),
+                "`group_size` must be even, or -1 for whole filters",
+            ),
+            (!(0.0..=1.0).contains(&self.sensitive_share), "`sensitive_share` must be from 0 to 1"),
+            (!is_narrow && self.sensitive_share > 0.0, "`sensitive_share` is for 4 bits"),
+            (self.num_init_samples == 0, "`num_init_samples` must be at least 1"),
+        ])
+    }
+}

@@ -1,0 +1,205 @@
+//! Layers whose weights stay integers in memory, and are expanded as they are needed.
+
+use super::codes::{FLOAT32, INT32, INT64};
+use crate::encoding::{GroupedCodes, Origin};
+use crate::error::Result;
+use crate::graph::{Graph, Layer, Node, Operand, OutPort, Patch, Weight};
+use crate::libtorch::Type;
+use crate::ops::Kind;
+use crate::rewrite::{Match, Pattern, Rule};
+use tch::Tensor;
+
+/// A linear layer expands about this many weights at a time, which stay in the CPU's cache.
+const CHUNK_ELEMENTS: i64 = 1 << 21;
+
+fn constant(patch: &mut Patch, tensor: &Tensor) -> Operand {
+    patch.add_weight(Weight::constant(String::new(), tensor.shallow_clone()))
+}
+
+/// An embedding expands only the rows that it looks up.
+pub(super) struct LookUpCodes;
+
+impl Rule for LookUpCodes {
+    fn name(&self) -> &str {
+        "look up codes"
+    }
+
+    fn pattern(&self) -> Pattern {
+        Pattern::kinds(&[Kind::Embedding])
+    }
+
+    fn rewrite(&self, graph: &Graph, found: &Match) -> Result<Option<Patch>> {
+        let Some(layer) = graph.layer(found.root()) else { return Ok(None) };
+        let Some(weight) = graph.weight(layer.weight).encoding.as_integer() else {
+            return Ok(None);
+        };
+        let (mut patch, node) = (Patch::before(graph, layer.node), graph.node(layer.node));
+        let look_up = |patch: &mut Patch, table: Operand| {
+            patch.call_as(
+                node.name.clone(),
+                "aten::embedding",
+                [table, graph.operand(layer.input()).clone()],
+            )
+        };
+        let (codes, mut scale) =
+            (constant(&mut patch, &weight.codes), constant(&mut patch, &weight.scale));
+        if weight.scale.numel() > 1 {
+            scale = look_up(&mut patch, scale)?;
+        }
+        let codes = look_up(&mut patch, codes)?;
+        let values = patch.call("aten::mul.Tensor", [codes, scale])?;
+        patch.replace(layer.output(), values);
+        Ok(Some(patch))
+    }
+}
+
+pub(super) struct ExpandInCall;
+
+impl Rule for ExpandInCall {
+    fn name(&self) -> &str {
+        "expand weights in each call"
+    }
+
+    fn pattern(&self) -> Pattern {
+        Pattern::kinds(&[Kind::Linear, Kind::Convolution])
+    }
+
+    fn rewrite(&self, graph: &Graph, found: &Match) -> Result<Option<Patch>> {
+        let Some(layer) = graph.layer(found.root()) else { return Ok(None) };
+        let weight = graph.weight(layer.weight);
+        let ((codes, Some(scale)), true) = (weight.encoding.factors(), weight.stays_packed) else {
+            return Ok(None);
+        };
+        let mut patch = Patch::before(graph, layer.node);
+        let source = match weight.encoding.origin() {
+            Some(Origin::Groups(own)) if own.bits == 4 => Source::nibbles(&mut patch, own)?,
+            Some(Origin::Groups(own)) => Source::Bytes(
+                [&own.codes, &own.zero_points, &own.scales].map(|part| constant(&mut patch, part)),
+            ),
+            _ => Source::Codes(constant(&mut patch, codes)),
+        };
+        let scale =
+            (scale.f_ne(1)?.f_any()?.f_int64_value(&[])? != 0).then(|| constant(&mut patch, scale));
+        if layer.kind == Kind::Linear {
+            let result = linear(graph, &mut patch, &layer, &source, scale)?;
+            patch.replace(layer.output(), result);
+        } else {
+            let floats = source.expand(&mut patch, &layer, 0, layer.shape[0])?;
+            let scaled = scale.map_or(Ok(floats.clone()), |scale| {
+                patch.call("aten::mul_.Tensor", [floats, scale])
+            })?;
+            patch.set_input(layer.weight_port(), scaled);
+        }
+        Ok(Some(patch))
+    }
+}
+
+fn linear(
+    graph: &Graph,
+    patch: &mut Patch,
+    layer: &Layer,
+    source: &Source,
+    scale: Option<Operand>,
+) -> Result<Operand> {
+    let (node, filters) = (graph.node(layer.node), layer.shape[0]);
+    let step = (CHUNK_ELEMENTS / layer.shape[1]).max(1);
+    let mut parts = Vec::new();
+    for start in (0..filters).step_by(step as usize) {
+        let floats = source.expand(patch, layer, start, step.min(filters - start))?;
+        parts.push(patch.call_as(
+            node.name.clone(),
+            "aten::linear",
+            [node.inputs[0].clone(), floats],
+        )?);
+    }
+    let mut result = parts[0].clone();
+    if parts.len() > 1 {
+        let list = patch.list(Type::Tensor, parts)?;
+        result = patch.call("aten::cat", [list, (-1).into()])?;
+    }
+    if let Some(scale) = scale {
+        let each = patch.call_at_load("aten::flatten.using_ints", [scale])?;
+        result = patch.call("aten::mul_.Tensor", [result, each])?;
+    }
+    layer
+        .bias
+        .map_or(Ok(result.clone()), |bias| patch.call("aten::add_.Tensor", [result, bias.into()]))
+}
+
+/// What a weight is held as, with its filters along axis 0.
+enum Source {
+    Codes(Operand),
+    /// The three tensors of [`GroupedCodes`].
+    Bytes([Operand; 3]),
+    /// Each group as a row of a 4-bit embedding table, whose look-up is the fastest way to floats.
+    Nibbles {
+        table: Operand,
+        scales: Operand,
+        groups: i64,
+    },
+}
+
+impl Source {
+    /// A row is its codes in pairs, and then a scale and an offset in `float16`. Those two only take
+    /// off the zero point, since the real scale can be given as the row's weight in the look-up.
+    fn nibbles(patch: &mut Patch, own: &GroupedCodes) -> Result<Self> {
+        let offsets = Tensor::f_arange(16, (tch::Kind::Half, tch::Device::Cpu))?.f_neg()?;
+        let endings = Tensor::f_stack(&[offsets.f_ones_like()?, offsets], 1)?
+            .f_view_dtype(tch::Kind::Uint8)?;
+        let [codes, zero_points, scales, endings] =
+            [&own.codes, &own.zero_points, &own.scales, &endings].map(|part| constant(patch, part));
+        let mut every_other = |start: i64| {
+            patch.call_at_load(
+                "aten::slice.Tensor",
+                [codes.clone(), 2.into(), start.into(), Operand::NONE, 2.into()],
+            )
+        };
+        let (low, high) = (every_other(0)?, every_other(1)?);
+        let pairs = patch.call_at_load("aten::add.Tensor", [low, high, 16.into()])?;
+        let zero_points = patch.call_at_load("aten::to.dtype", [zero_points, INT64.into()])?;
+        let zero_points = patch.call_at_load("aten::squeeze.dim", [zero_points, 2.into()])?;
+        let endings = patch.call_at_load("aten::embedding", [endings, zero_points])?;
+        let list = Node::new(
+            crate::ops::Op::find("prim::ListConstruct")?,
+            vec![pairs, endings],
+            vec![Type::list(Type::Tensor)],
+        );
+        let list = OutPort::first(patch.add(Node { at_load: true, ..list }));
+        let table = patch.call_at_load("aten::cat", [list.into(), 2.into()])?;
+        let scales = patch.call_at_load("aten::to.dtype", [scales, FLOAT32.into()])?;
+        Ok(Self::Nibbles { table, scales, groups: own.codes.size()[1] })
+    }
+
+    /// `count` filters from `start`, as new floats.
+    fn expand(&self, patch: &mut Patch, layer: &Layer, start: i64, count: i64) -> Result<Operand> {
+        let own = |patch: &mut Patch, all: &Operand| {
+            patch.call_at_load("aten::narrow", [all.clone(), 0.into(), start.into(), count.into()])
+        };
+        let floats = match self {
+            Self::Codes(codes) => {
+                let codes = own(patch, codes)?;
+                return patch.call("aten::to.dtype", [codes, FLOAT32.into()]);
+            }
+            Self::Bytes([codes, zero_points, scales]) => {
+                let [codes, zero_points, scales] =
+                    [own(patch, codes)?, own(patch, zero_points)?, own(patch, scales)?];
+                let floats = patch.call("aten::to.dtype", [codes, FLOAT32.into()])?;
+                let steps = patch.call("aten::sub_.Tensor", [floats, zero_points])?;
+                patch.call("aten::mul_.Tensor", [steps, scales])?
+            }
+            Self::Nibbles { table, scales, groups } => {
+                let (table, scales) = (own(patch, table)?, own(patch, scales)?);
+                let table =
+                    patch.call_at_load("aten::flatten.using_ints", [table, 0.into(), 1.into()])?;
+                let scales = patch.call_at_load("aten::flatten.using_ints", [scales])?;
+                let rows = patch.call_at_load("aten::arange", [(count * groups).into()])?;
+                let rows = patch.call_at_load("aten::to.dtype", [rows, INT32.into()])?;
+                patch.call(
+                    "quantized::embedding_bag_4bit_rowwise_offsets",
+                    [table, rows.clone(), rows, false.into(), 0.into(), false.into(), scales],
+                )?
+            }
+        };
+        patch.call("aten::view", [floats, [&[count], &layer.shape[1..]].concat().into()])
+    }
+}

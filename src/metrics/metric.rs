@@ -1,0 +1,299 @@
+//! The one score that a model is judged by.
+
+use super::is_vocabulary;
+use super::scorers::{
+    Cosine, MeanIou, Neighbours, Perplexity, SignalToNoise, Spearman, TopOne, has_pixel_labels,
+};
+use super::scores::{are_classes_of, are_probabilities};
+use crate::error::{Error, Result};
+use serde::Serialize;
+use std::fmt;
+use std::str::FromStr;
+use std::sync::Arc;
+use tch::{Device, Tensor};
+
+/// Adds up a score over batches, for [`Metric::custom`].
+pub trait Scorer {
+    /// One batch on the CPU: the model's `output`, the original model's if there is one, and the
+    /// data's `labels` if it has any.
+    fn add(
+        &mut self,
+        output: &Tensor,
+        reference: Option<&Tensor>,
+        labels: Option<&Tensor>,
+    ) -> Result<()>;
+
+    /// The score of all batches, in points. Higher is better.
+    fn score(&self) -> Result<f64>;
+}
+
+/// What a model is scored by. Parse one of `top1`, `cosine`, `recall@K`, `spearman`, `miou`,
+/// `perplexity` and `snr`, or make your own.
+#[derive(Clone)]
+pub struct Metric {
+    name: String,
+    unit: Unit,
+    start: Arc<dyn Fn() -> Box<dyn Scorer> + Send + Sync>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Unit {
+    Percent,
+    Points,
+    Perplexity,
+    Decibels,
+}
+
+/// A metric's result.
+#[derive(Clone, Debug, Serialize)]
+pub(crate) struct Score {
+    pub name: String,
+    pub unit: Unit,
+    pub score: f64,
+    pub reference_score: Option<f64>,
+}
+
+impl Metric {
+    /// `start` gives a fresh scorer for each model that is scored.
+    pub fn custom<S: Scorer + 'static>(
+        name: &str,
+        start: impl Fn() -> S + Send + Sync + 'static,
+    ) -> Self {
+        Self {
+            name: name.to_owned(),
+            unit: Unit::Points,
+            start: Arc::new(move || Box::new(start())),
+        }
+    }
+
+    /// The one that suits the output and the labels; where that is unclear, the signal to noise.
+    fn fitting(output: &Tensor, labels: Option<&Tensor>) -> Result<Self> {
+        let is_float = output.f_is_floating_point()? && output.numel() > 0;
+        let has_rows = is_float && matches!(output.size()[..], [_, (2..)]);
+        let is_unit = || -> Result<bool> {
+            Ok(output
+                .f_norm_scalaropt_dim(2, [1], false)?
+                .f_sub_scalar(1)?
+                .f_abs()?
+                .f_max()?
+                .f_double_value(&[])?
+                < 1e-2)
+        };
+        let name = match labels.filter(|_| is_float) {
+            Some(labels) if has_pixel_labels(output, labels) => "miou",
+            Some(labels) if are_classes_of(labels, output) && is_vocabulary(output) => "perplexity",
+            Some(labels)
+                if has_rows && !are_probabilities(output)? && is_unit()? && labels.dim() == 1 =>
+            {
+                "cosine"
+            }
+            Some(labels) if are_classes_of(labels, output) && labels.numel() < output.numel() => {
+                "top1"
+            }
+            Some(labels)
+                if labels.f_is_floating_point()?
+                    && labels.dim() <= 2
+                    && labels.size()[0] as usize == output.numel() =>
+            {
+                "spearman"
+            }
+            _ if has_rows && are_probabilities(output)? => "top1",
+            _ if has_rows && is_unit()? => "cosine",
+            _ => "snr",
+        };
+        name.parse()
+    }
+}
+
+impl FromStr for Metric {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let count = text.strip_prefix("recall@").and_then(|count| count.parse().ok());
+        let (unit, metric) = match (text, count) {
+            ("top1", _) => (Unit::Percent, Self::custom(text, TopOne::default)),
+            ("cosine", _) => (Unit::Percent, Self::custom(text, Cosine::default)),
+            ("spearman", _) => (Unit::Percent, Self::custom(text, Spearman::default)),
+            ("miou", _) => (Unit::Percent, Self::custom(text, MeanIou::default)),
+            ("perplexity", _) => (Unit::Perplexity, Self::custom(text, Perplexity::default)),
+            ("snr", _) => (Unit::Decibels, Self::custom(text, SignalToNoise::default)),
+            (_, Some(count @ 1..)) => {
+                (Unit::Percent, Self::custom(text, move || Neighbours::new(count)))
+            }
+            _ => {
+                return Err(Error::Config(format!(
+                    "`{text}` is not a metric: use top1, cosine, recall@K (such as recall@10), spearman, miou, perplexity or snr"
+                )));
+            }
+        };
+        Ok(Self { unit, ..metric })
+    }
+}
+
+impl fmt::Debug for Metric {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Metric").field(&self.name).finish()
+    }
+}
+
+impl Score {
+    /// The points that the model is worse than its reference.
+    pub fn drop(&self) -> Option<f64> {
+        Some(self.merit(self.reference_score?) - self.merit(self.score))
+    }
+
+    /// A `score` on a scale where higher is better. Noise counts in percent of the signal.
+    pub fn merit(&self, score: f64) -> f64 {
+        match self.unit {
+            Unit::Percent | Unit::Points => score,
+            Unit::Perplexity => -score,
+            Unit::Decibels => 100.0 - 100.0 * 10f64.powf(-score / 20.0),
+        }
+    }
+}
+
+/// A metric under way, for a model and its reference.
+pub(crate) struct Scoring {
+    metric: Metric,
+    own: Box<dyn Scorer>,
+    reference: Option<Box<dyn Scorer>>,
+}
+
+impl Scoring {
+    /// Without a `metric`, the first batch decides.
+    pub fn new(metric: Option<&Metric>, output: &Tensor, labels: Option<&Tensor>) -> Result<Self> {
+        let metric = metric.cloned().map_or_else(|| Metric::fitting(output, labels), Ok)?;
+        Ok(Self { own: (metric.start)(), reference: None, metric })
+    }
+
+    pub fn add(
+        &mut self,
+        output: &Tensor,
+        reference: Option<&Tensor>,
+        labels: Option<&Tensor>,
+    ) -> Result<()> {
+        let on_cpu = |tensor: Option<&Tensor>| {
+            tensor.map(|tensor| tensor.f_to_device(Device::Cpu)).transpose()
+        };
+        let (output, reference, labels) =
+            (output.f_to_device(Device::Cpu)?, on_cpu(reference)?, on_cpu(labels)?);
+        self.own
+            .add(&output, reference.as_ref(), labels.as_ref())
+            .map_err(|error| self.fault(&error))?;
+        if let Some(reference) = &reference {
+            let scorer = self.reference.get_or_insert_with(|| (self.metric.start)());
+            scorer
+                .add(reference, Some(reference), labels.as_ref())
+                .map_err(|error| self.fault(&error))?;
+        }
+        Ok(())
+    }
+
+    /// Whether it takes the output for something other than class scores.
+    pub fn is_for_vectors(&self) -> bool {
+        let name = self.metric.name.as_str();
+        matches!(name, "cosine" | "spearman") || name.starts_with("recall@")
+    }
+
+    pub fn finish(&self) -> Result<Score> {
+        let score = |scorer: &dyn Scorer| scorer.score().map_err(|error| self.fault(&error));
+        let reference_score = self.reference.as_deref().map(score).transpose()?;
+        Ok(Score {
+            name: self.metric.name.clone(),
+            unit: self.metric.unit,
+            score: score(self.own.as_ref())?,
+            reference_score,
+        })
+    }
+
+    fn fault(&self, cause: &Error) -> Error {
+        Error::Data(format!("the metric {}: {cause}", self.metric.name))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::noise;
+    use rstest::rstest;
+    use tch::Kind;
+
+    fn score(
+        name: &str,
+        output: &Tensor,
+        reference: Option<&Tensor>,
+        labels: Option<&Tensor>,
+    ) -> Result<Score> {
+        let mut scoring = Scoring::new(Some(&name.parse()?), output, labels)?;
+        scoring.add(output, reference, labels)?;
+        scoring.finish()
+    }
+
+    fn rows(values: &[f32], shape: &[i64]) -> Tensor {
+        Tensor::from_slice(values).view(shape)
+    }
+
+    #[rstest]
+    #[case(&[4, 10], Some((&[4][..], Kind::Int64)), "top1")]
+    #[case(&[4, 6, 9], Some((&[4, 6][..], Kind::Int64)), "top1")]
+    #[case(&[4, 6, 2000], Some((&[4, 6][..], Kind::Int64)), "perplexity")]
+    #[case(&[4, 3, 5, 5], Some((&[4, 5, 5][..], Kind::Int64)), "miou")]
+    #[case(&[4, 1], Some((&[4][..], Kind::Float)), "spearman")]
+    #[case(&[4, 1], Some((&[4][..], Kind::Int64)), "snr")]
+    #[case(&[4, 10], None, "snr")]
+    fn the_default_fits_the_output(
+        #[case] shape: &[i64],
+        #[case] labels: Option<(&[i64], Kind)>,
+        #[case] name: &str,
+    ) {
+        let labels = labels.map(|(shape, kind)| Tensor::zeros(shape, (kind, Device::Cpu)));
+        assert_eq!(Metric::fitting(&noise(shape, 1), labels.as_ref()).unwrap().name, name);
+    }
+
+    #[rstest]
+    #[case("top1", &[2, 2], &[1.0, 0.0, 1.0, 0.0], &[1.0, 0.0, 0.0, 1.0], 50.0)]
+    #[case("cosine", &[2, 2], &[3.0, 4.0, 0.0, 2.0], &[1.0, 0.0, 0.0, 1.0], 80.0)]
+    #[case("spearman", &[4, 1], &[1.0, 2.0, 2.0, 9.0], &[1.0, 2.0, 3.0, 4.0], 94.868)]
+    #[case("miou", &[1, 2, 1, 3], &[1.0, 1.0, 0.0, 0.0, 0.0, 1.0], &[1.0, 0.0, 0.0, 0.0, 1.0, 1.0], 50.0)]
+    #[case("recall@1", &[3, 2], &[1.0, 0.0, 1.0, 0.9, 0.9, 1.0], &[1.0, 0.0, 1.0, 0.1, 0.0, 1.0], 66.667)]
+    #[case("snr", &[1, 2], &[1.1, 2.2], &[1.0, 2.0], 20.0)]
+    fn known_scores(
+        #[case] name: &str,
+        #[case] shape: &[i64],
+        #[case] output: &[f32],
+        #[case] reference: &[f32],
+        #[case] expected: f64,
+    ) {
+        let found = score(name, &rows(output, shape), Some(&rows(reference, shape)), None).unwrap();
+        assert!((found.score - expected).abs() < 1e-2, "{found:?}");
+        let drop = if name == "snr" { 10.0 } else { 100.0 - expected };
+        assert!((found.drop().unwrap() - drop).abs() < 1e-2, "{found:?}");
+    }
+
+    #[test]
+    fn perplexity_skips_ignored_labels() {
+        let output = rows(&[0.5, 0.5, 0.875, 0.125, 0.1, 0.9], &[1, 3, 2]).log();
+        let labels = Tensor::from_slice(&[0i64, 1, -100]).view([1, 3]);
+        assert!(
+            (score("perplexity", &output, None, Some(&labels)).unwrap().score - 4.0).abs() < 1e-4
+        );
+    }
+
+    #[rstest]
+    #[case("top1", &[4, 1], "always look perfect")]
+    #[case("cosine", &[4, 1], "always look perfect")]
+    #[case("miou", &[4, 1, 2, 2], "always look perfect")]
+    #[case("recall@4", &[4, 3], "more than 4 samples")]
+    #[case("perplexity", &[4, 2, 3], "needs `labels`")]
+    #[case("recall@0", &[4, 3], "is not a metric")]
+    fn a_metric_that_does_not_fit_is_refused(
+        #[case] name: &str,
+        #[case] shape: &[i64],
+        #[case] cause: &str,
+    ) {
+        let error =
+            score(name, &noise(shape, 1), Some(&noise(shape, 2)), None).unwrap_err().to_string();
+        assert!(error.contains(cause), "{error}");
+    }
+}
