@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 /// The result of any fallible tchpress call.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
-/// What went wrong, as one line that names the file, node or key at fault.
+/// What went wrong, in a line that names the file, node or key at fault.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
@@ -17,6 +17,17 @@ pub enum Error {
         path: PathBuf,
         /// What is wrong with it.
         reason: String,
+    },
+    /// A file that is not a model which tchpress reads, with the way to make one.
+    #[error("{}: {reason}:\n\n{python}", path.display())]
+    #[non_exhaustive]
+    ModelFormat {
+        /// The file.
+        path: PathBuf,
+        /// What it is instead.
+        reason: String,
+        /// Lines of Python that write a usable file.
+        python: String,
     },
     /// The config is invalid, or does not fit the model.
     #[error("{0}")]

@@ -28,6 +28,7 @@ mod export;
 mod graph;
 mod import;
 mod libtorch;
+mod limits;
 mod metrics;
 mod ops;
 mod rewrite;
@@ -44,6 +45,7 @@ pub use data::Dataset;
 pub use encoding::Fragment;
 pub use error::{Error, Result};
 pub use export::Export;
+pub use libtorch::load_library;
 pub use metrics::{Metric, Scorer};
 pub use rewrite::{Found, Metadata, Pattern, Replacement, Transform};
 pub use session::{

@@ -18,7 +18,7 @@ pub(super) fn can_scale(graph: &Graph, layer: &Layer) -> bool {
     layer.kind == Kind::Linear
         && matches!(weight.encoding, Encoding::Dense(_))
         && !weight.clusters.holds()
-        && graph.weight_readers(layer.weight).len() == 1
+        && graph.twins(layer).is_some()
         && input.value().is_some()
         && !graph.is_pinned(input)
 }
@@ -34,7 +34,7 @@ pub(super) fn scale_inputs(graph: &mut Graph, layers: &[Layer], factors: &Tensor
         name.clone(),
         factors.f_reciprocal()?.f_masked_fill(&factors.f_eq(0)?, 0)?,
     ));
-    let scaled = patch.call_as(name, "aten::mul.Tensor", [input.clone(), inverse])?;
+    let scaled = patch.call_as(name, "aten::mul.Tensor", [input.clone(), inverse.clone()])?;
     patch.describe(&scaled, graph.example(input));
     for layer in layers {
         let weight = graph.weight(layer.weight);
@@ -44,6 +44,16 @@ pub(super) fn scale_inputs(graph: &mut Graph, layers: &[Layer], factors: &Tensor
                 layer.weight,
                 weight.with_encoding(weight.encoding.scale_channels(factors, 1)?),
             );
+            for twin in graph.twins(layer).unwrap_or_default() {
+                patch.move_before(twin.node);
+                let (name, input) = (
+                    format!("{}{SUFFIX}", graph.node(twin.node).name),
+                    graph.operand(twin.input()),
+                );
+                let scaled =
+                    patch.call_as(name, "aten::mul.Tensor", [input.clone(), inverse.clone()])?;
+                patch.set_input(twin.input(), scaled);
+            }
         }
         patch.set_input(layer.input(), scaled.clone());
     }

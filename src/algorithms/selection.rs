@@ -4,7 +4,6 @@ use super::Context;
 use super::scopes::{self, Scopes};
 use crate::error::Result;
 use crate::graph::{Graph, Layer, NodeId};
-use crate::ops::Kind;
 use crate::summary::{Decision, Plan};
 use std::collections::HashSet;
 
@@ -41,7 +40,7 @@ impl Selection {
                 .map_or(Ok(layer.clone()), Err)
         };
         let (mut selection, mut taken) = (Self::default(), HashSet::new());
-        for id in graph.nodes().into_iter().filter(|id| Kind::WEIGHTED.contains(&graph.kind(*id))) {
+        for id in graph.weighted_nodes(context.body) {
             let layer = eligible(id);
             selection.choices.push((id, layer.as_ref().err().cloned()));
             selection.layers.extend(layer.ok().filter(|layer| taken.insert(layer.weight)));

@@ -2,7 +2,9 @@
 
 use super::flags::{Bench, Command, Compress, Eval, Inputs, Inspect, Plan, Run};
 use super::{Result, Terminal, paths};
+use serde_json::Value as Json;
 use std::path::Path;
+use tchpress::tch::IValue;
 use tchpress::{Benchmark, Config, Dataset, Model, Session, SessionBuilder};
 
 const DEFAULT_RECIPE: &str = "int8";
@@ -26,6 +28,8 @@ fn compress(flags: &Compress, terminal: &Terminal) -> Result<String> {
         inputs.chain([&flags.model]),
     )?;
     let (config, model) = (flags.plan.config()?, flags.run.load(&flags.model)?);
+    let model =
+        flags.drop_method.iter().try_fold(model, |model, name| model.without_method(name))?;
     let mut builder =
         flags.plan.builder(&model, &config)?.seed(flags.seed).on_progress(terminal.progress());
     if let Some(path) = &flags.val {
@@ -56,7 +60,8 @@ fn compress(flags: &Compress, terminal: &Terminal) -> Result<String> {
     // The model goes last, so that a failed run never replaces an earlier one.
     flags.report.iter().try_for_each(|path| compressed.summary().save(path))?;
     compressed.save(&flags.out)?;
-    Ok(format!("{}\nWrote {}.", compressed.summary(), flags.out.display()))
+    let summary = compressed.summary();
+    Ok(format!("{summary}\n\nWrote {}, with {}", flags.out.display(), summary.usage(&flags.out)))
 }
 
 fn inspect(flags: &Inspect) -> Result<String> {
@@ -134,6 +139,26 @@ impl Inputs {
 impl Run {
     fn load(&self, path: &Path) -> Result<Model> {
         self.threads.into_iter().for_each(tchpress::tch::set_num_threads);
-        Ok(Model::load(path, self.device)?.with_method(&self.method)?)
+        self.load_library.iter().try_for_each(tchpress::load_library)?;
+        let model = Model::load(path, self.device)?.with_method(&self.method)?;
+        Ok(self
+            .arg
+            .iter()
+            .try_fold(model, |model, (name, value)| model.with_argument(name, ivalue(value)))?)
+    }
+}
+
+fn ivalue(json: &Json) -> IValue {
+    match json {
+        Json::Null => IValue::None,
+        Json::Bool(value) => IValue::Bool(*value),
+        Json::Number(value) => {
+            value.as_i64().map_or(IValue::Double(value.as_f64().unwrap_or(f64::NAN)), IValue::Int)
+        }
+        Json::String(text) => IValue::String(text.clone()),
+        Json::Array(items) => IValue::GenericList(items.iter().map(ivalue).collect()),
+        Json::Object(entries) => IValue::GenericDict(
+            entries.iter().map(|(key, value)| (key.as_str().into(), ivalue(value))).collect(),
+        ),
     }
 }

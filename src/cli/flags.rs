@@ -40,7 +40,7 @@ pub enum Command {
 
 #[derive(Args)]
 pub struct Compress {
-    /// A TorchScript file
+    /// A TorchScript or .pt2 file
     pub model: PathBuf,
     /// Where to write the result
     #[arg(short = 'o', long = "out", value_name = "OUT")]
@@ -64,6 +64,9 @@ pub struct Compress {
     pub max_drop: Option<f64>,
     #[command(flatten)]
     pub scoring: Scoring,
+    /// Leave a method out of the result (repeatable)
+    #[arg(long, value_name = "NAME")]
+    pub drop_method: Vec<String>,
     /// Also write the summary and each layer's decision (repeatable)
     #[arg(long, value_name = "FILE.json", value_parser = report_path)]
     pub report: Vec<PathBuf>,
@@ -79,7 +82,7 @@ pub struct Compress {
 
 #[derive(Args)]
 pub struct Inspect {
-    /// A TorchScript file
+    /// A TorchScript or .pt2 file
     pub model: PathBuf,
     #[command(flatten)]
     pub plan: Plan,
@@ -92,7 +95,7 @@ pub struct Inspect {
 
 #[derive(Args)]
 pub struct Eval {
-    /// A TorchScript file
+    /// A TorchScript or .pt2 file
     pub model: PathBuf,
     /// Data to score on (safetensors)
     #[arg(long, value_name = "FILE")]
@@ -114,7 +117,7 @@ pub struct Eval {
 
 #[derive(Args)]
 pub struct Bench {
-    /// TorchScript files that take the same inputs; speed-ups are over the first
+    /// Models that take the same inputs; speed-ups are over the first
     #[arg(value_name = "MODEL", required = true)]
     pub models: Vec<PathBuf>,
     #[command(flatten)]
@@ -169,6 +172,12 @@ pub struct Run {
     /// The method that data goes to
     #[arg(long, value_name = "NAME", default_value = "forward")]
     pub method: String,
+    /// An argument of that method which is no tensor, as JSON or plain text (repeatable)
+    #[arg(long, value_name = "NAME=VALUE", value_parser = argument)]
+    pub arg: Vec<(String, serde_json::Value)>,
+    /// A shared library with the model's custom operators (repeatable)
+    #[arg(long, value_name = "FILE")]
+    pub load_library: Vec<PathBuf>,
     /// Where models run
     #[arg(long, value_name = "cpu|cuda[:N]", default_value = "cpu", value_parser = device)]
     pub device: Device,
@@ -198,4 +207,14 @@ fn input_spec(text: &str) -> tchpress::Result<String> {
 fn report_path(text: &str) -> Result<PathBuf, String> {
     let is_json = text.to_lowercase().ends_with(".json");
     is_json.then(|| text.into()).ok_or_else(|| "a report's name must end in .json".to_owned())
+}
+
+fn argument(text: &str) -> Result<(String, serde_json::Value), &'static str> {
+    let (name, value) = text.split_once('=').ok_or("write NAME=VALUE")?;
+    let json = match value {
+        "True" | "False" => value.to_lowercase(),
+        "None" => "null".to_owned(),
+        _ => value.to_owned(),
+    };
+    Ok((name.to_owned(), serde_json::from_str(&json).unwrap_or(value.into())))
 }

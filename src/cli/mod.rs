@@ -21,7 +21,13 @@ pub fn main() -> ExitCode {
     match outcome.and_then(|text| print(&text)) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
-            tracing::error!("{error}");
+            match error.downcast_ref() {
+                Some(tchpress::Error::ModelFormat { path, reason, python, .. }) => {
+                    tracing::error!("{}: {reason}:", path.display());
+                    writeln!(std::io::stderr(), "\n{python}").unwrap_or_default();
+                }
+                _ => tracing::error!("{error}"),
+            }
             ExitCode::FAILURE
         }
     }

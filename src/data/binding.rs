@@ -36,6 +36,11 @@ impl Binding {
                     let names: Vec<&str> =
                         columns.iter().map(|column| column.name.as_str()).collect();
                     let Argument { name, ty, .. } = argument;
+                    if !ty.holds_tensors() {
+                        return format!(
+                            "the model needs `{name}` ({ty}); give it with --arg {name}=VALUE"
+                        );
+                    }
                     format!(
                         "the model needs `{name}` ({ty}), but the tensors are: {}",
                         names.join(", ")

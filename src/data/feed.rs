@@ -122,6 +122,13 @@ impl Feed {
         (0..end).step_by(self.batch_size).map(batch).collect()
     }
 
+    /// Calls of one and of two samples, for the branches that go by the size of a batch.
+    pub fn small_batches(&self) -> Vec<Batch> {
+        let all =
+            [1, 2].into_iter().flat_map(|size| self.clone().in_batches_of(size).batches(4 * size));
+        all.filter(|_| self.is_dynamic).collect()
+    }
+
     /// A batch of `size` from `start` if the model takes one, or else of its own size.
     pub fn batch_of(&self, start: usize, size: usize) -> Batch {
         let size = if self.is_dynamic { size } else { self.batch_size };
@@ -155,13 +162,16 @@ impl Feed {
         labels_of(&self.source()).map(|labels| labels.rows(&self.samples(batch))).transpose()
     }
 
+    pub fn specs(&self, batch: Batch) -> Result<Vec<InputSpec>> {
+        let spec = |(name, tensor): (String, Tensor)| {
+            Ok(InputSpec::new(Some(name), tensor.size(), tensor.f_kind()?))
+        };
+        self.named_tensors(batch)?.into_iter().map(spec).collect()
+    }
+
     /// The tensors of a call, as `--input` spells them.
     pub fn describe(&self, batch: Batch) -> Result<Vec<String>> {
-        let mut specs = Vec::new();
-        for (name, tensor) in self.named_tensors(batch)? {
-            specs.push(InputSpec::new(Some(name), tensor.size(), tensor.f_kind()?).to_string());
-        }
-        Ok(specs)
+        Ok(self.specs(batch)?.iter().map(InputSpec::to_string).collect())
     }
 
     /// The error for a model that fails on `batch`.

@@ -1,5 +1,6 @@
 //! Data files to calls of a model.
 
+mod archive;
 mod binding;
 mod column;
 mod dataset;
@@ -8,6 +9,7 @@ mod example;
 mod feed;
 mod safetensors_file;
 
+pub(crate) use archive::{Archive, Fault};
 pub use dataset::Dataset;
 pub(crate) use epoch::Step;
 pub(crate) use example::InputSpec;

@@ -68,7 +68,7 @@ impl Packer {
 
     fn narrowest(&self, tensor: &Tensor) -> Result<Fragment> {
         if tensor.f_is_floating_point()? {
-            return Ok(tensor.into());
+            return in_16_bits(tensor);
         }
         let least = tensor.f_min()?.f_int64_value(&[])?;
         let bits = bits_for(tensor.f_max()?.f_int64_value(&[])? - least + 1);
@@ -150,6 +150,20 @@ impl Packer {
             _ => values,
         }))
     }
+}
+
+/// Where that loses nothing, as for the weights of a 16-bit model.
+fn in_16_bits(tensor: &Tensor) -> Result<Fragment> {
+    for kind in [Kind::Half, Kind::BFloat16]
+        .into_iter()
+        .filter(|_| tensor.f_kind().is_ok_and(|own| own == Kind::Float))
+    {
+        let narrow = tensor.f_to_kind(kind)?;
+        if narrow.f_to_kind(Kind::Float)?.f_equal(tensor)? {
+            return Ok(smallest(tensor.into(), cast(&Fragment::from(&narrow), Kind::Float)?));
+        }
+    }
+    Ok(tensor.into())
 }
 
 /// Each element's place among its row's distinct values. They go by magnitude, so a zero gets 0.

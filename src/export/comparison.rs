@@ -21,12 +21,18 @@ pub(crate) struct Comparison {
     /// The model selects values, as by a threshold, so rounding can change an output's size.
     may_vary: bool,
     varied: HashSet<String>,
+    /// What the narrowest type that the model computes in leaves.
+    least_floor: f64,
 }
 
 impl Comparison {
     pub fn new(graph: &Graph) -> Self {
         let may_vary = graph.nodes().into_iter().any(|id| graph.node(id).op.may_select());
-        Self { outputs: IndexMap::new(), may_vary, varied: HashSet::new() }
+        let outputs = graph.nodes().into_iter().flat_map(|id| &graph.node(id).outputs);
+        let least_floor = outputs
+            .filter_map(|output| exact_floor(output.example.as_ref()?.kind))
+            .fold(f64::INFINITY, f64::min);
+        Self { outputs: IndexMap::new(), may_vary, varied: HashSet::new(), least_floor }
     }
 
     pub fn add(&mut self, expected: &Value, found: &Value) -> Result<()> {
@@ -73,14 +79,15 @@ impl Comparison {
             |name| [Some(self), rounding].iter().flatten().any(|own| own.varied.contains(name));
         for (name, (noise, kind)) in self.outputs.iter().filter(|(name, _)| !has_varied(*name)) {
             let own_noise = rounding.and_then(|rounding| rounding.outputs.get(name));
-            let floor = match (own_noise, exact_floor(*kind)) {
-                // One tipped rounding can change a class or an index by any amount.
-                (Some(_), None) => continue,
-                (Some((own, _)), Some(exact)) => {
-                    (own.decibels() - QUANTIZED_MARGIN_DB).min(MAX_QUANTIZED_FLOOR_DB).min(exact)
-                }
-                (None, exact) => exact.unwrap_or(DISCRETE_FLOOR_DB),
-            };
+            let floor =
+                match (own_noise, exact_floor(*kind).map(|floor| floor.min(self.least_floor))) {
+                    // One tipped rounding can change a class or an index by any amount.
+                    (Some(_), None) => continue,
+                    (Some((own, _)), Some(exact)) => (own.decibels() - QUANTIZED_MARGIN_DB)
+                        .min(MAX_QUANTIZED_FLOOR_DB)
+                        .min(exact),
+                    (None, exact) => exact.unwrap_or(DISCRETE_FLOOR_DB),
+                };
             let ratio = noise.decibels();
             if ratio < floor {
                 return Err(Error::Verification(format!(

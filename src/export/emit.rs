@@ -20,12 +20,7 @@ const SELF: i64 = 0;
 /// A buffer whose only job is to be on the module's device.
 const DEVICE_MARKER: &str = "device_marker";
 
-pub(super) fn emit(
-    graph: &Graph,
-    store: Store,
-    embedded_graph: String,
-    follows_device: bool,
-) -> Result<ModuleSource> {
+pub(super) fn emit(graph: &Graph, store: Store, follows_device: bool) -> Result<ModuleSource> {
     let mut emitter = Emitter {
         graph,
         store,
@@ -59,7 +54,12 @@ pub(super) fn emit(
         value: false.into(),
         is_buffer: false,
     });
-    Ok(ModuleSource { class_name: graph.class_name.clone(), attributes, methods, embedded_graph })
+    Ok(ModuleSource {
+        class_name: graph.class_name.clone(),
+        attributes,
+        methods,
+        extra_files: graph.extra_files.clone(),
+    })
 }
 
 struct Emitter<'a> {

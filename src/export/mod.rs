@@ -13,6 +13,7 @@ pub(crate) use verify::Verifier;
 
 use crate::error::{Error, Result};
 use crate::graph::Graph;
+use crate::libtorch::{GRAPH_FILE, Module};
 use crate::ops::Kind;
 use crate::rewrite::{DropDropout, FoldNorm, rewrite};
 use std::collections::HashMap;
@@ -75,6 +76,16 @@ pub(crate) fn build(stripped: &Graph, export: Export) -> Result<Artifact> {
         .filter(|node| node.kind() == Kind::IntegerKernel || Kind::WEIGHTED.contains(&node.kind()))
         .map(|node| (node.name.clone(), node.op.full_name().to_owned()))
         .collect();
-    let archive = emit::emit(&lowered, store, listing, export != Export::Cpu)?.to_archive();
-    Ok(Artifact { archive: archive.map_err(|error| error.at("writing TorchScript"))?, kernels })
+    let mut source = emit::emit(&lowered, store, export != Export::Cpu)?;
+    source.extra_files.insert(GRAPH_FILE.to_owned(), listing.as_bytes().into());
+    Ok(Artifact {
+        archive: source.to_archive().map_err(|error| error.at("writing TorchScript"))?,
+        kernels,
+    })
+}
+
+/// A module that runs the graph as it is.
+pub(crate) fn runnable(graph: &Graph, device: tch::Device) -> Result<Module> {
+    let archive = emit::emit(graph, Store::default(), true)?.to_archive()?;
+    Module::from_archive(&archive, device)
 }

@@ -1,6 +1,7 @@
 //! Which values may share memory.
 
 use super::{Graph, NodeId, Operand, OutPort, WeightId};
+use crate::libtorch::Type;
 use crate::ops::Kind;
 use std::collections::HashMap;
 
@@ -22,6 +23,8 @@ pub(crate) struct AliasSets {
 struct Set {
     members: Vec<Key>,
     written: bool,
+    /// Some container gains or loses items, which leaves the tensors as they are.
+    rearranged: bool,
 }
 
 impl AliasSets {
@@ -51,7 +54,8 @@ impl AliasSets {
         for (argument, input) in node.op.arguments().iter().zip(&node.inputs) {
             if let Some(key) = key(graph, input).filter(|_| argument.written) {
                 let set = self.set(key);
-                self.sets[set].written = true;
+                let set = &mut self.sets[set];
+                *if node.op.rearranges() { &mut set.rearranged } else { &mut set.written } = true;
             }
         }
     }
@@ -63,16 +67,18 @@ impl AliasSets {
             Key::Value(port) => Operand::Value(port),
             Key::Weight(id) => Operand::Weight(id),
         };
-        (!self.sets[set].written).then(|| self.sets[set].members.iter().map(operand).collect())
+        (!self.sets[set].written && !self.sets[set].rearranged)
+            .then(|| self.sets[set].members.iter().map(operand).collect())
     }
 
-    fn is_written(&self, key: Key) -> bool {
-        self.set_of.get(&key).is_some_and(|set| self.sets[*set].written)
+    fn is_written(&self, key: Key, is_tensor: bool) -> bool {
+        let set = self.set_of.get(&key).map(|set| &self.sets[*set]);
+        set.is_some_and(|set| set.written || set.rearranged && !is_tensor)
     }
 
     fn set(&mut self, key: Key) -> usize {
         *self.set_of.entry(key).or_insert_with(|| {
-            self.sets.push(Set { members: vec![key], written: false });
+            self.sets.push(Set { members: vec![key], ..Set::default() });
             self.sets.len() - 1
         })
     }
@@ -82,10 +88,11 @@ impl AliasSets {
         pair.sort_by_key(|set| self.sets[*set].members.len());
         let [small, large] = pair;
         if small != large {
-            let Set { members, written } = std::mem::take(&mut self.sets[small]);
+            let Set { members, written, rearranged } = std::mem::take(&mut self.sets[small]);
             self.set_of.extend(members.iter().map(|key| (*key, large)));
             self.sets[large].members.extend(members);
             self.sets[large].written |= written;
+            self.sets[large].rearranged |= rearranged;
         }
     }
 }
@@ -105,11 +112,12 @@ impl Graph {
         nodes.iter().for_each(|id| sets.visit(self, *id));
         for node in nodes {
             for (index, output) in self.dag[node].node.outputs.iter_mut().enumerate() {
-                output.pinned = sets.is_written(Key::Value(OutPort { node, index }));
+                output.pinned =
+                    sets.is_written(Key::Value(OutPort { node, index }), output.ty == Type::Tensor);
             }
         }
         for (index, slot) in self.weights.iter_mut().enumerate() {
-            slot.weight.pinned = sets.is_written(Key::Weight(WeightId(index)));
+            slot.weight.pinned = sets.is_written(Key::Weight(WeightId(index)), true);
         }
     }
 }

@@ -53,6 +53,7 @@ impl Graph {
             (Kind::Output, _, []) => outputs == 0,
             (Kind::Pack, _, []) => outputs == 1,
             (Kind::Unpack, _, []) => inputs == 1,
+            (Kind::ToList, _, []) => (inputs, outputs) == (3, 1),
             (Kind::Quantize | Kind::Dequantize, _, []) => (inputs, outputs) == (4, 1),
             _ => false,
         };

@@ -39,6 +39,34 @@ impl Graph {
         self.nodes_under(block).into_iter().filter_map(|id| self.node_flops(id)).sum()
     }
 
+    /// The same for a product of two activations, attention or a recurrent operator.
+    pub fn product_flops(&self, id: NodeId) -> Option<i64> {
+        let (node, output) = (self.node(id), self.output_ports(id).next()?);
+        let shape = |index: usize| self.shape(node.inputs.get(index)?);
+        let (result, rows) = (self.shape(&output.into())?, |shape: &[i64]| {
+            shape.iter().rev().skip(1).product::<i64>()
+        });
+        let each = match node.kind() {
+            Kind::MatMul => {
+                shape(usize::from(node.op.name() == "aten::addmm"))?.last()? * result.last()?
+            }
+            Kind::Attention => {
+                shape(1)?.iter().nth_back(1)? * (shape(0)?.last()? + result.last()?)
+            }
+            Kind::Recurrent => {
+                let items = node
+                    .inputs
+                    .iter()
+                    .flat_map(|input| self.list_items(input).unwrap_or(vec![input.clone()]));
+                items
+                    .filter_map(|item| Some(self.weight(item.weight()?).encoding.element_count()))
+                    .sum()
+            }
+            _ => return None,
+        };
+        Some(2 * rows(&result) * each)
+    }
+
     pub fn node_flops(&self, id: NodeId) -> Option<i64> {
         let node = self.node(id);
         // Each element of this tensor meets one slice of the weight along its first axis.

@@ -5,6 +5,7 @@ use crate::encoding::GroupedCodes;
 use crate::encoding::{Encoding, IntegerWeight, ListedFragment, Origin, ScaledWeight};
 use crate::error::{Error, Result};
 use crate::libtorch::{Literal, Signature, Type};
+use crate::limits;
 use crate::ops::Op;
 use serde::{Deserialize, Serialize};
 use std::collections::HashMap;
@@ -198,6 +199,10 @@ impl Graph {
         struct Header {
             format_version: u64,
         }
+        // A block is three levels of JSON, and types and literals come on top.
+        if limits::json_nesting(json) > 4 * limits::GRAPH_NESTING {
+            return Err(damaged("it nests too deeply"));
+        }
         let version = serde_json::from_str::<Header>(json).map_err(damaged)?.format_version;
         if version != FORMAT_VERSION {
             return Err(Error::Model(format!(
@@ -205,7 +210,9 @@ impl Graph {
                  {FORMAT_VERSION}; upgrade tchpress"
             )));
         }
-        let listing: Listing = serde_json::from_str(json).map_err(damaged)?;
+        let mut parser = serde_json::Deserializer::from_str(json);
+        parser.disable_recursion_limit();
+        let listing = Listing::deserialize(&mut parser).map_err(damaged)?;
         let mut graph = Self { class_name: listing.class_name, ..Self::default() };
         for ListedWeight { name, is_parameter, stays_packed, zeros, clusters, encoding } in
             listing.weights

@@ -2,10 +2,12 @@
 //! weights. Once built, it changes only through a [`Patch`].
 
 mod aliases;
+mod branches;
 mod check;
 mod counts;
 mod layer;
 mod listing;
+mod methods;
 mod node;
 mod patch;
 #[cfg(test)]
@@ -21,6 +23,8 @@ pub(crate) use patch::Patch;
 
 use crate::encoding::{Encoding, fresh_copy};
 use crate::error::{Error, Result};
+use crate::libtorch::ExtraFiles;
+use crate::libtorch::Literal;
 use crate::libtorch::Signature;
 use crate::ops::Kind;
 use petgraph::Direction::{Incoming, Outgoing};
@@ -72,6 +76,7 @@ struct WeightSlot {
 pub(crate) struct Graph {
     pub class_name: String,
     pub methods: Vec<Method>,
+    pub extra_files: ExtraFiles,
     dag: StableDiGraph<Slot, Link>,
     blocks: Vec<Block>,
     weights: Vec<WeightSlot>,
@@ -96,6 +101,16 @@ impl Graph {
 
     pub fn set_example(&mut self, port: OutPort, example: Example) {
         self.dag[port.node].node.outputs[port.index].example = Some(example);
+    }
+
+    pub fn clear_examples(&mut self) {
+        let outputs = self.dag.node_weights_mut().flat_map(|slot| &mut slot.node.outputs);
+        outputs.for_each(|output| output.example = None);
+    }
+
+    /// Counts the nodes that were removed too.
+    pub fn size(&self) -> usize {
+        self.dag.node_count()
     }
 
     pub fn move_to(&mut self, device: tch::Device) -> Result<()> {
@@ -215,6 +230,13 @@ impl Graph {
         (0..self.weights.len()).map(WeightId).filter(|id| !self.weight_readers(*id).is_empty())
     }
 
+    /// Where the weights are.
+    pub fn device(&self) -> tch::Device {
+        self.weight_ids()
+            .next()
+            .map_or(tch::Device::Cpu, |id| self.weight(id).encoding.factors().0.device())
+    }
+
     pub fn example(&self, operand: &Operand) -> Option<&Example> {
         self.output(operand.value()?).example.as_ref()
     }
@@ -238,6 +260,17 @@ impl Graph {
     /// Whether a call writes to the model's own tensors.
     pub fn has_state(&self) -> bool {
         self.weight_ids().any(|id| self.weight(id).pinned)
+    }
+
+    /// Whether its code names a GPU other than `device`, as it does if it was traced on one.
+    pub fn names_missing_gpu(&self, device: tch::Device) -> bool {
+        let is_other = |name: &str| {
+            name != "cpu"
+                && !matches!(device, tch::Device::Cuda(index) if name == format!("cuda:{index}"))
+        };
+        let mut inputs = self.nodes().into_iter().flat_map(|id| &self.node(id).inputs);
+        inputs
+            .any(|input| matches!(input, Operand::Literal(Literal::Device(name)) if is_other(name)))
     }
 
     pub fn is_random(&self) -> bool {

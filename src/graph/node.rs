@@ -189,6 +189,16 @@ impl Node {
         Self { op, name: String::new(), inputs, outputs, blocks: Vec::new(), at_load: false }
     }
 
+    /// Builds a list, a tuple or a dict, whose keys and values come in turn.
+    pub fn pack(ty: Type, items: Vec<Operand>) -> Result<Self> {
+        let op = match ty {
+            Type::Dict(..) => "prim::DictConstruct",
+            Type::Tuple { .. } => "prim::TupleConstruct",
+            _ => "prim::ListConstruct",
+        };
+        Ok(Self::new(Op::find(op)?, items, vec![ty]))
+    }
+
     pub fn kind(&self) -> Kind {
         self.op.kind()
     }

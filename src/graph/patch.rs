@@ -4,7 +4,6 @@ use super::{Example, Graph, InPort, Node, NodeId, Operand, OutPort, RANK_GAP, We
 use crate::encoding::Encoding;
 use crate::error::{Error, Result};
 use crate::libtorch::Type;
-use crate::ops::Op;
 use std::collections::HashMap;
 
 /// A set of edits to one state of one graph. Pure nodes that lose their last reader go with it.
@@ -76,8 +75,7 @@ impl Patch {
 
     /// Adds a list whose items are of type `item`.
     pub fn list(&mut self, item: Type, items: Vec<Operand>) -> Result<Operand> {
-        let node = Node::new(Op::find("prim::ListConstruct")?, items, vec![Type::list(item)]);
-        Ok(OutPort::first(self.add(node)).into())
+        Ok(OutPort::first(self.add(Node::pack(Type::list(item), items)?)).into())
     }
 
     /// Like [`Self::call`], for a node that the export runs once, on loading.
@@ -228,13 +226,19 @@ impl Graph {
     }
 
     fn insert_before(&mut self, anchor: NodeId, node: Node) -> NodeId {
+        let rank = self.rank_before(anchor);
+        self.place(node, self.block_of(anchor), rank)
+    }
+
+    /// A free place in the order of `anchor`'s block.
+    pub(super) fn rank_before(&mut self, anchor: NodeId) -> u64 {
         let block = self.block_of(anchor);
         loop {
             let next = self.dag[anchor].rank;
             let order = &mut self.blocks[block.0].order;
             let previous = order.range(..next).next_back().map_or(0, |(rank, _)| *rank);
             if next - previous > 1 {
-                return self.place(node, block, previous + (next - previous).div_ceil(16));
+                return previous + (next - previous).div_ceil(16);
             }
             *order = (1..).map(|at| at * RANK_GAP).zip(order.values().copied()).collect();
             order.iter().for_each(|(rank, id)| self.dag[*id].rank = *rank);
@@ -242,15 +246,19 @@ impl Graph {
     }
 
     /// Returns what the node read.
-    fn remove(&mut self, node: NodeId) -> Vec<Operand> {
+    pub(super) fn remove(&mut self, node: NodeId) -> Vec<Operand> {
+        let inner: Vec<NodeId> =
+            self.node(node).blocks.iter().flat_map(|block| self.nodes_in(*block)).collect();
+        let mut read: Vec<Operand> = inner.into_iter().flat_map(|id| self.remove(id)).collect();
         self.input_ports(node).for_each(|port| self.unlink(port));
         let slot = &mut self.dag[node];
         slot.removed = true;
         self.blocks[slot.block.0].order.remove(&slot.rank);
-        std::mem::take(&mut slot.node.inputs)
+        read.append(&mut slot.node.inputs);
+        read
     }
 
-    fn sweep(&mut self, mut candidates: Vec<Operand>) {
+    pub(super) fn sweep(&mut self, mut candidates: Vec<Operand>) {
         while let Some(candidate) = candidates.pop() {
             match candidate {
                 Operand::Value(OutPort { node, .. }) => {

@@ -3,9 +3,11 @@
 use crate::encoding::{Encoding, TensorIdentity};
 use crate::error::Result;
 use crate::graph::{Graph, InPort, NodeId, Operand, OutPort, Patch, Weight, WeightId};
+use crate::libtorch::Literal;
 use crate::libtorch::Value;
 use crate::ops::Kind;
 use crate::runtime::Executor;
+use indexmap::IndexSet;
 use std::collections::{HashMap, HashSet};
 
 /// The nodes whose results are the same in every run.
@@ -35,13 +37,19 @@ impl StaticValues {
 /// static stays computed, since it may be far larger than its sources.
 pub(super) fn fold(graph: &mut Graph) -> Result<()> {
     let statics = StaticValues::find(graph);
+    let order: HashMap<NodeId, usize> = graph.nodes().into_iter().zip(0..).collect();
     let mut stored: HashMap<String, WeightId> = HashMap::new();
     for id in graph.nodes().into_iter().filter(|id| !statics.0.contains(id)) {
         for port in graph.input_ports(id) {
             let operand = graph.operand(port);
             let is_due = statics.contains(graph, operand) && is_worth_storing(graph, port);
             let Some(source) = operand.value().filter(|_| is_due) else { continue };
-            let Some(derived) = derive(graph, source)? else { continue };
+            let Some(derived) = derive(graph, source, &order)? else { continue };
+            let is_layer = Kind::WEIGHTED.contains(&graph.kind(id))
+                || matches!(graph.kind(id), Kind::BatchNorm | Kind::Norm | Kind::PRelu);
+            if !is_layer && !is_vector(&derived.weight.encoding.shape()) {
+                continue;
+            }
             let mut patch = Patch::before(graph, id);
             // The same expression twice gives one weight, so shared layers stay shared.
             let known =
@@ -64,11 +72,15 @@ fn is_worth_storing(graph: &Graph, port: InPort) -> bool {
         Kind::BatchNorm | Kind::Norm | Kind::PRelu => port.index > 0,
         kind if Kind::LAYERS.contains(&kind) => port.index > 0,
         Kind::Add | Kind::Subtract | Kind::Multiply | Kind::Divide | Kind::Elementwise => {
-            let shape = graph.shape(graph.operand(port));
-            shape.is_some_and(|shape| shape.iter().filter(|size| **size > 1).count() == 1)
+            // Without an example, the size shows only once it is computed.
+            graph.shape(graph.operand(port)).is_none_or(|shape| is_vector(&shape))
         }
         _ => false,
     }
+}
+
+fn is_vector(shape: &[i64]) -> bool {
+    shape.iter().filter(|size| **size > 1).count() == 1
 }
 
 struct Derived {
@@ -79,17 +91,16 @@ struct Derived {
     unchanged: Option<WeightId>,
 }
 
-fn derive(graph: &Graph, target: OutPort) -> Result<Option<Derived>> {
-    let (mut nodes, mut pending) = (vec![target.node], vec![target.node]);
+fn derive(
+    graph: &Graph,
+    target: OutPort,
+    order: &HashMap<NodeId, usize>,
+) -> Result<Option<Derived>> {
+    let (mut nodes, mut pending) = (IndexSet::from([target.node]), vec![target.node]);
     while let Some(id) = pending.pop() {
-        for source in graph.node(id).inputs.iter().filter_map(Operand::value) {
-            if !nodes.contains(&source.node) {
-                nodes.push(source.node);
-                pending.push(source.node);
-            }
-        }
+        let sources = graph.node(id).inputs.iter().filter_map(Operand::value);
+        pending.extend(sources.map(|source| source.node).filter(|source| nodes.insert(*source)));
     }
-    let order: HashMap<NodeId, usize> = graph.nodes().into_iter().zip(0..).collect();
     nodes.sort_by_key(|id| order[id]);
 
     let (mut values, mut sources, mut key) = (HashMap::new(), Vec::new(), String::new());
@@ -99,12 +110,13 @@ fn derive(graph: &Graph, target: OutPort) -> Result<Option<Derived>> {
         for input in &graph.node(id).inputs {
             key += &match input.value() {
                 Some(port) => {
-                    format!(" {:?}.{}", nodes.iter().position(|n| *n == port.node), port.index)
+                    format!(" {:?}.{}", nodes.get_index_of(&port.node), port.index)
                 }
                 None => format!(" {input:?}"),
             };
             inputs.push(match input {
                 Operand::Value(port) => Value::clone(&values[port]),
+                Operand::Literal(Literal::Device(_)) => Value::device(graph.device())?,
                 Operand::Literal(literal) => literal.to_value()?,
                 Operand::Weight(weight) => {
                     sources.push(*weight);
@@ -112,7 +124,9 @@ fn derive(graph: &Graph, target: OutPort) -> Result<Option<Derived>> {
                 }
             });
         }
-        values.extend(graph.output_ports(id).zip(Executor::call(graph, id, inputs)?));
+        // What fails may lie in a branch that never runs.
+        let Ok(results) = Executor::call(graph, id, inputs) else { return Ok(None) };
+        values.extend(graph.output_ports(id).zip(results));
     }
     key += &target.index.to_string();
 

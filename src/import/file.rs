@@ -1,38 +1,106 @@
-//! Opening a model file, and saying what it is when it cannot be opened.
+//! Opening a model file, and saying why when it cannot be opened.
 
+use super::foreign::Foreign;
+use super::pt2::{self, Program};
+use crate::data::{Archive, Fault};
 use crate::error::{Error, Result};
-use crate::libtorch::Module;
-use std::io::Read;
+use crate::libtorch::{ExtraFiles, GRAPH_FILE, Module};
+use crate::limits;
+use std::fs::File;
+use std::io::{BufReader, Read};
 use std::path::Path;
 use tch::Device;
 
-pub(crate) fn load_module(path: &Path, device: Device) -> Result<Module> {
-    let mut start = Vec::new();
-    std::fs::File::open(path)
-        .and_then(|file| file.take(16).read_to_end(&mut start))
-        .map_err(|error| Error::file(path, error))?;
+/// Enough of a pickle to reach the first module's attributes.
+const SNIFFED_BYTES: u64 = 1 << 16;
+
+pub(crate) enum ModelFile {
+    TorchScript(Module, ExtraFiles),
+    Exported(Program),
+}
+
+pub(crate) fn open(path: &Path, device: Device) -> Result<ModelFile> {
+    let (fail, mut start) = (|cause: Fault| Error::file(path, cause), Vec::new());
+    let file = File::open(path)
+        .and_then(|file| (&file).take(SNIFFED_BYTES).read_to_end(&mut start).map(|_| file));
+    let file = file.map_err(|error| Error::file(path, error))?;
+    if start.is_empty() {
+        return Err(Error::file(path, "the file is empty"));
+    }
     if !start.starts_with(b"PK") {
-        let what = match start.get(8) {
-            None if start.is_empty() => "the file is empty",
-            Some(b'{') => "this is a safetensors file, not a TorchScript model",
-            _ => "this is not a TorchScript model",
-        };
+        return Err(Foreign::of_bytes(&start).error(path));
+    }
+    let mut archive = Archive::open(BufReader::new(file)).map_err(fail)?;
+    let entries = archive.entries().map_err(fail)?;
+    // PyTorch puts everything into one folder, of any name.
+    let root = entries
+        .first()
+        .and_then(|entry| entry.name.split_inclusive('/').next())
+        .filter(|root| root.ends_with('/'))
+        .unwrap_or_default();
+    let names: Vec<&str> =
+        entries.iter().filter_map(|entry| entry.name.strip_prefix(root)).collect();
+    let is_text = |name: &str| {
+        name.ends_with(".py")
+            || name.ends_with(".json") && !name.contains("/extra/")
+            || name.ends_with(GRAPH_FILE)
+    };
+    if let Some(entry) =
+        entries.iter().find(|entry| is_text(&entry.name) && entry.bytes > limits::GRAPH_TEXT_BYTES)
+    {
         return Err(Error::file(
             path,
-            format!("{what}; write one with torch.jit.trace(...).save(...)"),
+            format!("`{}` is past the limit of {} bytes", entry.name, limits::GRAPH_TEXT_BYTES),
         ));
     }
+    let mut read = |name: &str| archive.read(&format!("{root}{name}"));
+    let mut extra_files = ExtraFiles::new();
+    for name in names
+        .iter()
+        .filter_map(|name| name.strip_prefix("extra/"))
+        .filter(|name| *name != GRAPH_FILE && !name.is_empty() && !name.ends_with('/'))
+    {
+        extra_files.insert(name.to_owned(), read(&format!("extra/{name}")).map_err(fail)?.into());
+    }
+    if names.contains(&"constants.pkl") {
+        return Ok(ModelFile::TorchScript(load_module(path, device)?, extra_files));
+    }
+    if names.iter().any(|name| {
+        name.starts_with("data/weights/") && name.ends_with(".pt")
+            || *name == "serialized_exported_program.json"
+    }) {
+        return Err(Foreign::OldExport.error(path));
+    }
+    if names.iter().any(|name| pt2::method_of(name).is_some()) {
+        let mut program = pt2::read(&names, &mut read).map_err(fail)?;
+        program.graph.extra_files = extra_files;
+        return Ok(ModelFile::Exported(program));
+    }
+    Err(read("data.pkl").map_or(Foreign::Unknown, |pickle| Foreign::of_pickle(&pickle)).error(path))
+}
+
+fn load_module(path: &Path, device: Device) -> Result<Module> {
     Module::load(path, device).map_err(|error| {
         let cause = error.to_string();
-        let reason = if cause.contains("failed reading zip archive") {
-            "the archive is truncated or damaged; copy or save it again".to_owned()
-        } else if cause.contains("failed locating file") || cause.contains("not in a subdirectory")
-        {
-            "this archive is not a TorchScript model; write one with torch.jit.trace(...).save(...)"
-                .to_owned()
-        } else {
-            format!("libtorch cannot load it: {cause}")
+        let reason = match cause.strip_prefix("Unknown builtin op: ") {
+            Some(name) => missing_operator(name.trim_end_matches('.')),
+            None if cause.contains("PytorchStreamReader failed") => {
+                "the archive is truncated or damaged; copy or save it again".to_owned()
+            }
+            None if cause.contains("__torch__.torch.classes.") => {
+                format!("{cause}; give the library that defines it with --load-library")
+            }
+            None => format!("libtorch cannot load it: {cause}"),
         };
         Error::file(path, reason)
     })
+}
+
+pub(super) fn missing_operator(name: &str) -> String {
+    match name.starts_with("aten::") {
+        true => format!("it uses the operator {name}, which this libtorch is too old to have"),
+        false => format!(
+            "it uses the custom operator {name}; give the library that defines it with --load-library"
+        ),
+    }
 }

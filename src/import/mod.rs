@@ -1,106 +1,97 @@
 //! Model files to graphs.
 
+mod affine;
 mod attention;
+mod branches;
+mod builder;
 mod constants;
+mod containers;
+mod examples;
 mod file;
+mod foreign;
 mod guess;
+mod mode;
 mod mutation;
 mod normalize;
+mod pt2;
 mod torchscript;
+mod widen;
 
-pub(crate) use file::load_module;
+#[cfg(test)]
+pub(crate) use examples::record_call;
+pub(crate) use examples::{EXAMPLE_BATCH_SIZE, record_examples};
+pub(crate) use file::{ModelFile, open};
 pub(crate) use guess::likely_inputs;
+pub(crate) use widen::{narrow_weights, widen};
 
 use crate::data::Feed;
 use crate::error::Result;
-use crate::graph::{BlockId, Example, Graph};
-use crate::libtorch::{Module, Value};
+use crate::graph::{BlockId, Graph, Weight};
+use crate::libtorch::Module;
 use crate::ops::Kind;
 use crate::rewrite::rewrite;
-use crate::runtime::{Executor, Hooks, InsertionPoint};
-use std::cell::RefCell;
 use tch::Device;
 
-/// Above 1, so that a batch axis cannot be taken for one that broadcasts.
-pub(crate) const EXAMPLE_BATCH_SIZE: usize = 2;
-
 /// The graph of all the module's methods, with names but without shapes.
-pub(crate) fn read_graph(module: &Module, device: Device) -> Result<Graph> {
-    let mut graph = if module.embedded_graph.is_empty() {
-        torchscript::read(module)?
-    } else {
-        Graph::from_json(&module.embedded_graph, &|name| module.attribute(name)?.tensor())?
-    };
+pub(crate) fn read_graph(module: &Module) -> Result<Graph> {
+    if !module.embedded_graph.is_empty() {
+        return Graph::from_json(&module.embedded_graph, &|name| module.attribute(name)?.tensor());
+    }
+    let mut graph = torchscript::read(module)?;
+    thaw(&mut graph)?;
+    Ok(graph)
+}
+
+/// Freezing turns parameters into constants, which would be neither counted, packed nor trained.
+fn thaw(graph: &mut Graph) -> Result<()> {
+    let is_frozen = graph.weight_ids().all(|id| !graph.weight(id).is_parameter);
+    for id in graph.weight_ids().filter(|_| is_frozen).collect::<Vec<_>>() {
+        let (values, _) = graph.weight(id).encoding.factors();
+        let is_statistic = graph
+            .weight_readers(id)
+            .iter()
+            .any(|reader| graph.kind(reader.node) == Kind::BatchNorm && reader.index > 2);
+        if values.f_is_floating_point()? && values.dim() > 0 && !is_statistic {
+            graph.set_weight(id, Weight { is_parameter: true, ..graph.weight(id).clone() })?;
+        }
+    }
+    Ok(())
+}
+
+/// Readies a graph that has just been read, and returns whether it was in training mode.
+/// `may_train` says that its file does not claim eval mode.
+pub(crate) fn prepare(graph: &mut Graph, device: Device, may_train: bool) -> Result<bool> {
     graph.move_to(device)?;
     graph.remove_dead_code();
     graph.pin_written_values();
     graph.detach_buffers()?;
-    Ok(graph)
+    branches::fold(graph)?;
+    mode::switch_to_eval(graph, may_train)
 }
 
-/// Returns whether the model was saved in training mode.
-pub(crate) fn switch_to_eval(graph: &mut Graph) -> Result<bool> {
-    // A scripted model has both modes in its branches, and some models drop out on purpose.
-    let nodes = graph
-        .methods
-        .iter()
-        .flat_map(|method| graph.nodes_in(method.body))
-        .map(|id| graph.node(id));
-    let modes: Vec<(bool, bool)> = nodes
-        .filter_map(|node| {
-            Some((
-                node.kind() == Kind::BatchNorm,
-                node.inputs[normalize::mode_flag(node)?] == true.into(),
-            ))
-        })
-        .collect();
-    let was_training = modes.contains(&(true, true)) || modes.iter().all(|(_, is_on)| *is_on);
-    Ok(was_training && !modes.is_empty() && rewrite(graph, &[&normalize::SwitchToEval])? > 0)
-}
-
-/// Runs the method once and records the shape and type of every tensor.
-pub(crate) fn record_examples(
-    graph: &mut Graph,
-    body: BlockId,
-    feed: &Feed,
-    batch_size: usize,
-) -> Result<()> {
-    record_call(graph, body, feed.device(), feed.call(feed.batch_of(0, batch_size))?)
-}
-
-pub(crate) fn record_call(
-    graph: &mut Graph,
-    body: BlockId,
-    device: Device,
-    arguments: Vec<Value>,
-) -> Result<()> {
-    let examples = RefCell::new(Vec::new());
-    let mut hooks = Hooks::default();
-    for port in graph.nodes_under(body).into_iter().flat_map(|node| graph.output_ports(node)) {
-        let examples = &examples;
-        hooks.watch(InsertionPoint::Output(port), move |tensor| {
-            if let Ok(kind) = tensor.f_kind() {
-                let contiguous = tensor.is_contiguous();
-                examples
-                    .borrow_mut()
-                    .push((port, Example { shape: tensor.size(), kind, contiguous }));
-            }
-            Ok(())
-        });
+/// Gives each computation one spelling: no in-place operators or branches where they can go, one
+/// operator for each kind of layer, and weights that are stored instead of computed. With an
+/// `example`, it records the shapes in that method too.
+pub(crate) fn normalize(graph: &mut Graph, example: Option<(BlockId, &Feed)>) -> Result<()> {
+    if let Some((body, feed)) = example {
+        examples::record_all_branches(graph, body, feed)?;
     }
-    tch::no_grad(|| Executor::new(graph, body, device, &hooks).run(arguments))?;
-    drop(hooks);
-    examples.into_inner().into_iter().for_each(|(port, example)| graph.set_example(port, example));
-    Ok(())
-}
-
-/// Gives each computation one spelling: no in-place operators where they can go, one operator for
-/// each kind of layer, and weights that are stored instead of computed.
-pub(crate) fn normalize(graph: &mut Graph) -> Result<()> {
+    // Each branch that goes can show the rank that the next one asks for.
+    loop {
+        let count = graph.nodes().len();
+        mutation::remove(graph)?;
+        rewrite(graph, &[&normalize::NameConvolution, &normalize::DropSideResults])?;
+        branches::fix_ranks(graph)?;
+        branches::fold(graph)?;
+        if graph.nodes().len() >= count {
+            break;
+        }
+    }
     rewrite(graph, &[&attention::UnnestEncoder])?;
     rewrite(graph, &[&attention::SpellEncoderLayer, &attention::SpellAttention])?;
-    mutation::remove(graph)?;
-    rewrite(graph, &[&normalize::NameConvolution, &normalize::ViewToReshape])?;
+    rewrite(graph, &[&normalize::ViewToReshape])?;
     rewrite(graph, &[&normalize::MatMulToLinear::new(graph)])?;
-    constants::fold(graph)
+    constants::fold(graph)?;
+    rewrite(graph, &[&affine::FoldAffine])?;
+    example.map_or(Ok(()), |(body, feed)| record_examples(graph, body, feed, EXAMPLE_BATCH_SIZE))
 }

@@ -2,7 +2,7 @@
 
 use super::constants::StaticValues;
 use crate::error::Result;
-use crate::graph::{Graph, InPort, Node, Operand, OutPort, Patch};
+use crate::graph::{Graph, Node, Operand, OutPort, Patch};
 use crate::libtorch::Literal;
 use crate::ops::Kind;
 use crate::rewrite::{Match, Pattern, Rule};
@@ -157,34 +157,42 @@ fn transposed_source(graph: &Graph, matrix: &Operand) -> Option<Operand> {
     swaps.then(|| node.inputs[0].clone())
 }
 
-/// The input that says whether a BatchNorm with statistics, or a dropout, is training.
-pub(super) fn mode_flag(node: &Node) -> Option<usize> {
-    match node.op.functional_twin().map_or(node.kind(), |twin| twin.kind()) {
-        Kind::Dropout => node.op.position("train"),
-        Kind::BatchNorm => {
-            node.argument("running_mean")?.weight().and(node.op.position("training"))
-        }
-        _ => None,
-    }
-}
+/// Decomposed exports spell some operators with further results, which nothing reads.
+pub(super) struct DropSideResults;
 
-/// For a model that was saved in training mode.
-pub(super) struct SwitchToEval;
-
-impl Rule for SwitchToEval {
+impl Rule for DropSideResults {
     fn name(&self) -> &str {
-        "switch to eval mode"
+        "drop side results"
     }
 
     fn pattern(&self) -> Pattern {
-        Pattern::when(|node| mode_flag(node).is_some_and(|flag| node.inputs[flag] == true.into()))
+        Pattern::when(|node| node.outputs.len() > 1 && node.op.schema().is_some())
     }
 
     fn rewrite(&self, graph: &Graph, found: &Match) -> Result<Option<Patch>> {
-        Ok(mode_flag(graph.node(found.root())).map(|index| {
-            let mut patch = Patch::before(graph, found.root());
-            patch.set_input(InPort { node: found.root(), index }, false.into());
-            patch
-        }))
+        let node = graph.node(found.root());
+        let mut inputs = node.inputs.clone();
+        let plain = match node.op.name() {
+            _ if graph
+                .output_ports(found.root())
+                .skip(1)
+                .any(|port| !graph.readers(port).is_empty()) =>
+            {
+                return Ok(None);
+            }
+            "aten::_native_batch_norm_legit_no_training" => {
+                inputs.insert(5, false.into());
+                inputs.push(true.into());
+                "aten::batch_norm"
+            }
+            "aten::native_layer_norm" => "aten::layer_norm",
+            "aten::max_pool2d_with_indices" => "aten::max_pool2d",
+            "aten::max_pool3d_with_indices" => "aten::max_pool3d",
+            _ => return Ok(None),
+        };
+        let mut patch = Patch::before(graph, found.root());
+        let result = patch.call(plain, inputs)?;
+        patch.replace(OutPort::first(found.root()), result);
+        Ok(Some(patch))
     }
 }

@@ -1,86 +1,105 @@
-//! A TorchScript module's statements to nodes, with NNCF's names.
+//! A TorchScript module's statements to nodes.
 
-use crate::encoding::TensorIdentity;
+use super::builder::Builder;
 use crate::error::{Error, Result};
-use crate::graph::{BlockId, Graph, Method, Node, Operand, OutPort, Weight, WeightId};
-use crate::libtorch::{Literal, Module, ScriptBlock, Statement, Tag, Type, Value, Variable};
-use crate::ops::{Kind, Op, python_spelling};
+use crate::graph::{BlockId, Graph, Method, Node, Operand};
+use crate::libtorch::{Literal, Module, ScriptBlock, Signature, Statement, Tag, Value};
+use crate::ops::Op;
 use std::collections::HashMap;
 
 pub(super) fn read(module: &Module) -> Result<Graph> {
     let mut reader = Reader::default();
-    reader.graph.class_name = module.class_name.clone();
-    let mut signatures = module.signatures.clone();
+    reader.builder.graph.class_name = module.class_name.clone();
+    let (mut signatures, lost): (Vec<Signature>, Vec<Signature>) =
+        module.signatures.iter().cloned().partition(|signature| {
+            signature.result.can_be_written()
+                && signature.arguments.iter().all(|argument| argument.ty.can_be_written())
+        });
+    for Signature { name, .. } in lost.iter().filter(|signature| !is_private(signature)) {
+        tracing::warn!(
+            "the method `{name}` takes or gives a class or a union, so an export cannot have it"
+        );
+    }
     // Calls are numbered across methods, and `forward` must get the numbers that NNCF gives it.
     signatures.sort_by_key(|signature| signature.name != "forward");
-    for signature in signatures {
-        let script = module.read(&signature.name).map_err(|error| {
-            Error::Model(format!("method `{}` cannot be imported: {error}", signature.name))
-        })?;
-        reader.operands.clear();
-        let body = reader.block(script, true)?;
-        reader.graph.methods.push(Method { signature, body });
+    let bodies = module.read(&signatures).map_err(|error| Error::Model(error.to_string()))?;
+    if !bodies.forgotten.is_empty() {
+        let names = bodies.forgotten.join("`, `");
+        tracing::info!(
+            "the model sets `{names}` as it runs; in an export, every call starts from the saved values"
+        );
     }
-    reader
-        .graph
-        .check()
-        .map_err(|fault| Error::Model(format!("it cannot be imported: {fault}")))?;
-    Ok(reader.graph)
+    for ((signature, script), is_called) in
+        signatures.into_iter().zip(bodies.blocks).zip(bodies.are_called)
+    {
+        // Scripting leaves a helper such as `_forward_impl` as a method, with all the layers again.
+        if !(is_called && is_private(&signature)) {
+            let body = reader.block(script, true)?;
+            reader.builder.graph.methods.push(Method { signature, body });
+        }
+    }
+    reader.builder.finish()
+}
+
+fn is_private(signature: &Signature) -> bool {
+    signature.name.starts_with('_')
 }
 
 #[derive(Default)]
 struct Reader {
-    graph: Graph,
+    builder: Builder,
     operands: HashMap<i64, Operand>,
-    weights: HashMap<TensorIdentity, WeightId>,
-    calls: HashMap<String, usize>,
 }
 
 impl Reader {
     fn block(&mut self, script: ScriptBlock, is_method: bool) -> Result<BlockId> {
-        let block = self.graph.add_block();
-        let name =
-            |reader: &mut Self, stem| if is_method { reader.number(stem) } else { String::new() };
+        let block = self.builder.graph.add_block();
         for parameter in script.parameters {
-            let mut node = Node::new(Op::find("prim::Param")?, vec![], vec![parameter.ty.clone()]);
-            node.name = name(self, "/nncf_model_input");
-            self.append(block, node, &[parameter]);
+            self.operands.insert(parameter.id, self.builder.input(block, parameter.ty, is_method)?);
         }
         for statement in script.statements {
             self.statement(block, statement)?;
         }
-        let mut node = Node::new(Op::find("prim::Return")?, self.read(&script.results)?, vec![]);
-        node.name = name(self, "/nncf_model_output");
-        self.graph.append(block, node);
+        self.builder.output(block, self.read(&script.results)?, is_method)?;
         Ok(block)
     }
 
     fn statement(&mut self, block: BlockId, statement: Statement) -> Result<()> {
         let Statement { kind, overload, scope, inputs, outputs, blocks, .. } = statement;
-        if let ("prim::Constant", [output]) = (kind.as_str(), outputs.as_slice()) {
-            let Statement { constant, attribute, is_parameter, .. } = statement;
-            let operand = self.constant(block, &constant, &attribute, is_parameter)?;
-            self.operands.insert(output.id, operand);
-            return Ok(());
-        }
-        let scope = format!("{}{scope}", self.graph.class_name);
-        let op = match overload.filter(|_| !Op::is_structural(&kind)) {
-            Some(overload) if !overload.is_empty() => Op::find(&format!("{kind}.{overload}")),
-            _ => Op::find(&kind),
+        let (inputs, types) =
+            (self.read(&inputs)?, outputs.iter().map(|output| output.ty.clone()).collect());
+        let mut node = match (kind.as_str(), inputs.as_slice(), outputs.as_slice()) {
+            ("prim::Constant", _, [output]) => {
+                let Statement { constant, attribute, is_parameter, .. } = statement;
+                let operand = self.constant(block, &constant, &attribute, is_parameter)?;
+                self.operands.insert(output.id, operand);
+                return Ok(());
+            }
+            ("aten::dict", [], [output]) => Node::pack(output.ty.clone(), vec![])?,
+            // Any device in a graph stands for the one that it runs on.
+            ("aten::cuda", [tensor], _) => Node::call(
+                "aten::to.prim_Device",
+                vec![tensor.clone(), Literal::Device("cuda".to_owned()).into()],
+            )?,
+            _ => {
+                let op = match overload.filter(|_| !Op::is_structural(&kind)) {
+                    Some(overload) if !overload.is_empty() => {
+                        Op::find(&format!("{kind}.{overload}"))
+                    }
+                    _ => Op::find(&kind),
+                };
+                let class = &self.builder.graph.class_name;
+                let op = op.map_err(|_| Error::Model(format!("{class}{scope} uses {kind}, which cannot be imported; trace or export the model")))?;
+                Node::new(op, inputs, types)
+            }
         };
-        let op = op.map_err(|_| {
-            Error::Model(format!("{scope} uses {kind}, which cannot be imported; trace the model"))
-        })?;
-        let types = outputs.iter().map(|output| output.ty.clone()).collect();
-        let mut node = Node::new(op, self.read(&inputs)?, types);
-        let gives_tensors = outputs.iter().any(|output| output.ty.holds_tensors());
-        if gives_tensors && !matches!(node.kind(), Kind::Pack | Kind::Unpack) {
-            node.name = self.number(&format!("{scope}/{}", spelling(&node)));
-        }
+        self.builder.name(&scope, &mut node);
         for inner in blocks {
             node.blocks.push(self.block(inner, false)?);
         }
-        self.append(block, node, &outputs);
+        let id = self.builder.append(block, node)?;
+        let ports = self.builder.graph.output_ports(id).map(Operand::from);
+        self.operands.extend(outputs.iter().map(|output| output.id).zip(ports));
         Ok(())
     }
 
@@ -94,70 +113,29 @@ impl Reader {
         if let Some(literal) = Literal::from_value(value)? {
             return Ok(literal.into());
         }
-        let pack = match value.tag() {
-            Tag::Tensor => return Ok(self.weight(value, path, is_parameter)?.into()),
-            Tag::List => "prim::ListConstruct",
-            Tag::Tuple => "prim::TupleConstruct",
-            Tag::Dict => "prim::DictConstruct",
-            _ => {
-                return Err(Error::Model(format!(
-                    "`{path}` is a {}, which cannot be imported",
-                    value.ty()?
-                )));
+        match value.tag() {
+            Tag::Tensor => Ok(self.builder.weight(&value.tensor()?, path, is_parameter)?.into()),
+            Tag::List | Tag::Tuple | Tag::Dict => {
+                let mut items = Vec::new();
+                for (index, item) in value.items()?.iter().enumerate() {
+                    items.push(self.constant(
+                        block,
+                        item,
+                        &format!("{path}.{index}"),
+                        is_parameter,
+                    )?);
+                }
+                self.builder.pack(block, value.ty()?, items)
             }
-        };
-        let mut items = Vec::new();
-        for (index, item) in value.items()?.iter().enumerate() {
-            items.push(self.constant(block, item, &format!("{path}.{index}"), is_parameter)?);
+            _ => Err(Error::Model(format!(
+                "`{path}` is a {}, which cannot be imported",
+                value.ty()?
+            ))),
         }
-        let types: Vec<Type> = vec![value.ty()?];
-        Ok(OutPort::first(self.graph.append(block, Node::new(Op::find(pack)?, items, types)))
-            .into())
-    }
-
-    fn weight(&mut self, value: &Value, path: &str, is_parameter: bool) -> Result<WeightId> {
-        let tensor = value.tensor()?.f_detach()?;
-        let name = if path.is_empty() {
-            format!("constant_{}", self.weights.len())
-        } else {
-            path.to_owned()
-        };
-        if tensor.is_sparse() || tensor.is_mkldnn() {
-            return Err(Error::Model(format!(
-                "`{name}` is not a dense tensor, so it cannot be imported"
-            )));
-        }
-        Ok(*self.weights.entry(TensorIdentity::of(&tensor)?).or_insert_with(|| {
-            self.graph.add_weight(Weight { is_parameter, ..Weight::parameter(name, tensor) })
-        }))
     }
 
     fn read(&self, ids: &[i64]) -> Result<Vec<Operand>> {
         let operands: Option<_> = ids.iter().map(|id| self.operands.get(id).cloned()).collect();
-        operands.ok_or_else(|| {
-            Error::Model(
-                "it sets an attribute or uses a C++ object as it runs, which cannot be imported"
-                    .to_owned(),
-            )
-        })
-    }
-
-    fn append(&mut self, block: BlockId, node: Node, outputs: &[Variable]) {
-        let id = self.graph.append(block, node);
-        let ports = self.graph.output_ports(id).map(Operand::from);
-        self.operands.extend(outputs.iter().map(|output| output.id).zip(ports));
-    }
-
-    fn number(&mut self, stem: &str) -> String {
-        let calls = self.calls.entry(stem.to_owned()).or_default();
-        *calls += 1;
-        format!("{stem}_{}", *calls - 1)
-    }
-}
-
-fn spelling(node: &Node) -> String {
-    match super::normalize::convolution_name(node) {
-        Some(name) => name,
-        None => python_spelling(node.op.name()).to_owned(),
+        operands.ok_or_else(|| Error::internal("a statement reads an undefined value"))
     }
 }

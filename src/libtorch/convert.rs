@@ -26,6 +26,7 @@ impl Value {
             (IValue::Tensor(value), Type::Tensor) => return tensor(value),
             (IValue::Bool(value), Type::Bool) => return Ok((*value).into()),
             (IValue::Int(value), Type::Int | Type::Number) => return Ok((*value).into()),
+            (IValue::Int(value), Type::Float) => return Ok((*value as f64).into()),
             (IValue::Double(value), Type::Float | Type::Number) => return Ok((*value).into()),
             (IValue::String(value), Type::Str) => return Ok(value.as_str().into()),
             (IValue::Device(value), Type::Device) => return Self::device(*value),
@@ -47,9 +48,10 @@ impl Value {
             (IValue::GenericList(items), Type::List(ty)) => {
                 items.iter().map(|item| convert(item, ty)).collect()
             }
-            (IValue::Tuple(items), Type::Tuple { items: types, .. })
-                if items.len() == types.len() =>
-            {
+            (
+                IValue::Tuple(items) | IValue::GenericList(items),
+                Type::Tuple { items: types, .. },
+            ) if items.len() == types.len() => {
                 items.iter().zip(types).map(|(item, ty)| convert(item, ty)).collect()
             }
             (IValue::GenericDict(entries), Type::Dict(key_type, value_type)) => entries

@@ -82,6 +82,22 @@ impl Literal {
     }
 }
 
+impl std::fmt::Display for Literal {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::None => f.write_str("None"),
+            Self::Bool(value) => f.write_str(if *value { "True" } else { "False" }),
+            Self::Int(value) => write!(f, "{value}"),
+            Self::Float(value) => write!(f, "{value:?}"),
+            Self::Str(text) | Self::Device(text) => write!(f, "{text:?}"),
+            Self::Ints(items) => write!(f, "{items:?}"),
+            Self::Container(_, items) => {
+                write!(f, "[{}]", items.iter().map(Self::to_string).collect::<Vec<_>>().join(", "))
+            }
+        }
+    }
+}
+
 /// JSON numbers cannot be infinite, and attention masks are.
 mod float_text {
     use serde::{Deserialize, Deserializer, Serializer, de::Error};

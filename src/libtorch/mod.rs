@@ -14,13 +14,14 @@ mod value;
 pub(crate) use convert::GivenCall;
 pub(crate) use literal::Literal;
 pub(crate) use memory::KeepMemory;
-pub(crate) use module::{Attribute, Module, ModuleSource, Signature};
+pub(crate) use module::{Attribute, ExtraFiles, GRAPH_FILE, Module, ModuleSource, Signature};
 pub(crate) use operator::{Argument, Operator};
 pub(crate) use script::{ScriptBlock, Statement, Variable};
 pub(crate) use types::Type;
 pub(crate) use value::{Tag, Value};
 
 use crate::error::{Error, Result};
+use std::path::Path;
 use tch::Device;
 
 /// Makes sure that `device` can be used, loading libtorch's CUDA half if it is asked for.
@@ -35,4 +36,15 @@ pub(crate) fn require_device(device: Device) -> Result<()> {
     Err(Error::Torch(format!(
         "device cuda:{index} is not available: libtorch sees {count} CUDA devices; use the CPU"
     )))
+}
+
+/// Loads a shared library of custom operators, such as torchvision's, for the models that are
+/// loaded from now on. That runs the library's code.
+pub fn load_library(path: impl AsRef<Path>) -> Result<()> {
+    let path = path.as_ref();
+    let whole = path.canonicalize().map_err(|error| Error::file(path, error))?;
+    let loaded = Value::bytes(whole.as_os_str().as_encoded_bytes()).send(ffi::tp_load_library);
+    loaded
+        .map(drop)
+        .map_err(|cause| Error::file(path, format!("it cannot be loaded as a library: {cause}")))
 }

@@ -2,18 +2,51 @@
 
 use super::{Argument, ScriptBlock, Type, Value, ffi};
 use crate::error::Result;
+use crate::limits;
 use serde::{Deserialize, Serialize};
 use std::path::Path;
 use tch::Device;
 
 /// The extra file in which an export carries its graph.
-const GRAPH_FILE: &str = "tchpress/graph.json";
+pub(crate) const GRAPH_FILE: &str = "tchpress/graph.json";
+
+/// The files that travel in a model's archive beside it, by name.
+pub(crate) type ExtraFiles = std::collections::BTreeMap<String, std::sync::Arc<[u8]>>;
+
+/// Methods with calls inlined and attributes turned into constants.
+pub(crate) struct Bodies {
+    pub blocks: Vec<ScriptBlock>,
+    /// For each, whether one of the methods calls it.
+    pub are_called: Vec<bool>,
+    /// The attributes whose new values the blocks keep only until a call ends.
+    pub forgotten: Vec<String>,
+}
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Signature {
     pub name: String,
     pub arguments: Vec<Argument>,
     pub result: Type,
+}
+
+impl std::fmt::Display for Signature {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let spell = |own: &Argument| {
+            format!(
+                "{}: {}{}",
+                own.name,
+                own.ty,
+                own.default.as_ref().map_or(String::new(), |default| format!(" = {default}"))
+            )
+        };
+        write!(
+            f,
+            "{}({}) -> {}",
+            self.name,
+            self.arguments.iter().map(spell).collect::<Vec<_>>().join(", "),
+            self.result
+        )
+    }
 }
 
 #[derive(Clone)]
@@ -23,6 +56,8 @@ pub(crate) struct Module {
     pub signatures: Vec<Signature>,
     /// Empty unless tchpress wrote the module.
     pub embedded_graph: String,
+    /// It is in eval mode by now.
+    pub was_training: bool,
 }
 
 impl Module {
@@ -37,7 +72,8 @@ impl Module {
     fn open(source: &[u8], is_path: bool, device: Device) -> Result<Self> {
         let request =
             [Value::bytes(source), is_path.into(), Value::device(device)?, GRAPH_FILE.into()];
-        let [object, embedded_graph] = Value::tuple(request).send(ffi::tp_load)?.fields()?;
+        let [object, embedded_graph, was_training] =
+            Value::tuple(request).send(ffi::tp_load)?.fields()?;
         let [class_name, methods] = object.send(ffi::tp_signatures)?.fields()?;
         let signatures = methods.map(|method| {
             let [name, arguments, result] = method.fields()?;
@@ -48,7 +84,13 @@ impl Module {
             })
         })?;
         let (class_name, embedded_graph) = (class_name.string()?, embedded_graph.string()?);
-        Ok(Self { object, class_name, signatures, embedded_graph })
+        Ok(Self {
+            object,
+            class_name,
+            signatures,
+            embedded_graph,
+            was_training: was_training.bool()?,
+        })
     }
 
     pub fn attribute(&self, name: &str) -> Result<Value> {
@@ -60,10 +102,18 @@ impl Module {
         Value::tuple(request).send(ffi::tp_call_method)
     }
 
-    /// The method's body, with calls inlined and attributes turned into constants.
-    pub fn read(&self, method: &str) -> Result<ScriptBlock> {
-        let request = Value::tuple([self.object.clone(), method.into()]);
-        ScriptBlock::from_value(&request.send(ffi::tp_read_method)?)
+    pub fn read(&self, methods: &[Signature]) -> Result<Bodies> {
+        let names = Value::tuple(methods.iter().map(|method| method.name.as_str().into()));
+        // Constants and attributes count there too.
+        let [nodes, nesting] =
+            [10 * limits::GRAPH_NODES, limits::GRAPH_NESTING].map(|most| (most as i64).into());
+        let request = Value::tuple([self.object.clone(), names, nodes, nesting]);
+        let [blocks, are_called, forgotten] = request.send(ffi::tp_read_methods)?.fields()?;
+        Ok(Bodies {
+            blocks: blocks.map(ScriptBlock::from_value)?,
+            are_called: are_called.map(Value::bool)?,
+            forgotten: forgotten.map(Value::string)?,
+        })
     }
 }
 
@@ -79,7 +129,7 @@ pub(crate) struct ModuleSource {
     pub class_name: String,
     pub attributes: Vec<Attribute>,
     pub methods: Vec<(Signature, ScriptBlock)>,
-    pub embedded_graph: String,
+    pub extra_files: ExtraFiles,
 }
 
 impl ModuleSource {
@@ -90,13 +140,15 @@ impl ModuleSource {
         });
         let methods: Result<Vec<Value>> =
             self.methods.iter().map(|(signature, body)| method_record(signature, body)).collect();
-        let request = Value::tuple([
-            self.class_name.as_str().into(),
-            Value::tuple(attributes),
-            Value::tuple(methods?),
-            GRAPH_FILE.into(),
-            self.embedded_graph.as_str().into(),
-        ]);
+        let request =
+            Value::tuple([
+                self.class_name.as_str().into(),
+                Value::tuple(attributes),
+                Value::tuple(methods?),
+                Value::tuple(self.extra_files.iter().map(|(name, bytes)| {
+                    Value::tuple([name.as_str().into(), Value::bytes(bytes)])
+                })),
+            ]);
         Ok(request.send(ffi::tp_write)?.as_bytes()?.to_vec())
     }
 }

@@ -47,6 +47,10 @@ impl Type {
         Self::List(Box::new(item))
     }
 
+    pub fn optional(inner: Self) -> Self {
+        Self::Optional(Box::new(inner))
+    }
+
     /// Whether an in-place operator could change such a value.
     pub fn is_mutable(&self) -> bool {
         match self {
@@ -55,6 +59,15 @@ impl Type {
             Self::Tensor | Self::List(_) | Self::Dict(..) | Self::Any | Self::Other(_) => true,
             _ => false,
         }
+    }
+
+    pub fn tuple(items: Vec<Self>) -> Self {
+        Self::Tuple { items, name: String::new(), fields: Vec::new() }
+    }
+
+    /// Whether a file that we write can name it.
+    pub fn can_be_written(&self) -> bool {
+        !matches!(self, Self::Other(_)) && self.parts().1.iter().all(|inner| inner.can_be_written())
     }
 
     pub fn holds_tensors(&self) -> bool {

@@ -11,6 +11,8 @@ pub(crate) enum Kind {
     /// Builds a list, tuple or dict.
     Pack,
     Unpack,
+    /// A tensor's values as nested lists.
+    ToList,
     /// Reads a tensor's shape or device, and none of its values.
     Size,
 

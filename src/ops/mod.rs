@@ -95,6 +95,13 @@ impl Op {
         self.arguments().iter().any(|argument| argument.written)
     }
 
+    /// Whether all that it writes is which items a list or a dict has.
+    pub fn rearranges(&self) -> bool {
+        self.arguments()
+            .first()
+            .is_some_and(|first| first.written && table::rearranges(self.name(), &first.ty))
+    }
+
     /// Dropout counts as random only in training, which its schema cannot say.
     pub fn is_random(&self) -> bool {
         self.kind() == Kind::Unknown && self.schema().is_some_and(|schema| schema.random)

@@ -13,6 +13,7 @@ pub(super) fn without_schema(name: &str) -> Option<Kind> {
         "prim::Loop" => Kind::Loop,
         "prim::ListConstruct" | "prim::TupleConstruct" | "prim::DictConstruct" => Kind::Pack,
         "prim::ListUnpack" | "prim::TupleUnpack" => Kind::Unpack,
+        "prim::tolist" => Kind::ToList,
         "tchpress::quantize" => Kind::Quantize,
         "tchpress::dequantize" => Kind::Dequantize,
         _ => return None,
@@ -149,5 +150,28 @@ pub(super) fn may_select(name: &str) -> bool {
         || matches!(
             name,
             "index" | "masked_select" | "where" | "argwhere" | "nms" | "repeat_interleave" | "item"
+        )
+}
+
+/// The in-place operators that change a list or a dict, and none of the tensors in it.
+pub(super) fn rearranges(name: &str, written: &Type) -> bool {
+    matches!(written, Type::List(_) | Type::Dict(..))
+        && matches!(
+            name.strip_prefix("aten::").unwrap_or_default(),
+            "append"
+                | "extend"
+                | "insert"
+                | "pop"
+                | "popitem"
+                | "remove"
+                | "clear"
+                | "reverse"
+                | "sort"
+                | "_set_item"
+                | "Delete"
+                | "update"
+                | "setdefault"
+                | "add_"
+                | "mul_"
         )
 }

@@ -16,15 +16,12 @@ use tch::Device;
 
 /// The original's results are kept between trials, up to this many elements.
 const CACHED_ELEMENTS: usize = 128 << 20;
-/// A file this near to the original's size is not compressed.
-const NO_SMALLER: f64 = 0.98;
 
 pub(super) struct Trial {
     /// Ready to export.
     pub graph: Graph,
     pub evaluation: Evaluation,
     pub budget: Budget,
-    file_bytes: usize,
 }
 
 impl Session {
@@ -85,7 +82,11 @@ impl Session {
                 best.budget.drop
             )));
         }
-        if count == ranking.len() && best.file_bytes as f64 > NO_SMALLER * self.file_bytes as f64 {
+        let is_reduced = precise.parameter_count() < self.reference.parameter_count()
+            || precise.weight_ids().any(|id| {
+                precise.weight(id).zeros.holds() || precise.weight(id).encoding.origin().is_some()
+            });
+        if count == ranking.len() && !is_reduced {
             return Err(Error::Budget(format!(
                 "{name} stays within {max_drop} points only if no layer is compressed"
             )));
@@ -100,7 +101,7 @@ impl Session {
         reference: super::evaluation::Runner,
         budget: Budget,
     ) -> Result<Trial> {
-        export::simplify(&mut graph)?;
+        self.simplify(&mut graph)?;
         let archive = export::build(&graph, self.export)?.archive;
         let module = Module::from_archive(&archive, Device::Cpu)?;
         let exported =
@@ -120,12 +121,7 @@ impl Session {
             budget.restored.len(),
             evaluation.metric().unwrap_or_default()
         );
-        Ok(Trial {
-            graph,
-            evaluation,
-            budget: Budget { drop, ..budget },
-            file_bytes: archive.len(),
-        })
+        Ok(Trial { graph, evaluation, budget: Budget { drop, ..budget } })
     }
 }
 

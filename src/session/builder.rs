@@ -154,8 +154,7 @@ impl<'a> SessionBuilder<'a> {
     pub fn build(self) -> Result<Session> {
         let _guard = tch::no_grad_guard();
         let model = self.model;
-        let (mut session, run) = self.import()?;
-        require_faithful(model, &session.reference, &session.method, session.feeds.example()?)?;
+        let (mut session, run) = self.import(true)?;
         let (scored, (feed, _)) = (model.scored()?, session.feeds.evaluation()?);
         session.judge.check(&|batch| scored.run(feed, batch), feed)?;
         session
@@ -182,7 +181,7 @@ impl<'a> SessionBuilder<'a> {
     /// Describes the model and what the config would do to it, without fitting anything.
     pub fn inspect(self) -> Result<Inspection> {
         let _guard = tch::no_grad_guard();
-        let (mut session, _) = self.import()?;
+        let (mut session, _) = self.import(false)?;
         if let Err(error) = session.feeds.example() {
             tracing::warn!("{error}");
         }
@@ -190,7 +189,7 @@ impl<'a> SessionBuilder<'a> {
         report::inspection(&session)
     }
 
-    fn import(mut self) -> Result<(Session, Option<Run>)> {
+    fn import(mut self, will_export: bool) -> Result<(Session, Option<Run>)> {
         let (model, mut graph) = (self.model, self.model.graph()?.clone());
         let method = graph.method(&model.signature()?.name)?.clone();
         let feeds = Feeds::take_from(&mut self)?;
@@ -203,16 +202,19 @@ impl<'a> SessionBuilder<'a> {
         ])
         .map_err(Error::Config)?;
         let (course, run) = self.plan_training(&feeds)?;
-        // Normalising reads shapes, and makes values that have none yet.
+
         let record = |graph: &mut Graph| match feeds.example() {
             Ok(feed) => {
                 import::record_examples(graph, method.body, feed, import::EXAMPLE_BATCH_SIZE)
             }
             Err(_) => Ok(()),
         };
-        record(&mut graph)?;
-        import::normalize(&mut graph)?;
-        record(&mut graph)?;
+        import::normalize(&mut graph, feeds.example().ok().map(|feed| (method.body, feed)))?;
+        if will_export {
+            require_faithful(model, &graph, &method, feeds.example()?)?;
+        }
+        let algorithms = self.config.algorithms();
+        let narrow_kind = if algorithms.is_empty() { None } else { import::widen(&mut graph)? };
         let reference = graph.clone();
         require_nodes(&graph, &self.metadata)?;
         if !self.transforms.is_empty() {
@@ -249,7 +251,8 @@ impl<'a> SessionBuilder<'a> {
             name: model.name.clone(),
             file_bytes: model.file_bytes,
             device: model.device,
-            algorithms: constraints::around(self.config.algorithms()),
+            algorithms: constraints::around(algorithms),
+            narrow_kind,
             released: Vec::new(),
             judge: self.judge,
             max_drop: self.max_drop,

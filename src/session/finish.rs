@@ -3,11 +3,13 @@
 use super::benchmark::{Contender, latencies};
 use super::builder::surviving;
 use super::evaluation::Scored;
+use super::left_float;
 use super::{Mode, Session, report};
 use crate::algorithms::Algorithm;
 use crate::error::Result;
 use crate::export::{self, Artifact, Export, Verifier, write_atomically};
 use crate::graph::Graph;
+use crate::import::narrow_weights;
 use crate::import::{EXAMPLE_BATCH_SIZE, record_examples};
 use crate::libtorch::Module;
 use crate::rewrite::Metadata;
@@ -64,6 +66,12 @@ impl Session {
         Ok(graph)
     }
 
+    /// Makes a permanent graph ready to export.
+    pub(super) fn simplify(&self, graph: &mut Graph) -> Result<()> {
+        export::simplify(graph)?;
+        self.narrow_kind.map_or(Ok(()), |kind| narrow_weights(graph, kind))
+    }
+
     /// Exports the model, verifies the export, and measures it against the original.
     pub fn finish(mut self) -> Result<Compressed> {
         let _guard = tch::no_grad_guard();
@@ -75,9 +83,9 @@ impl Session {
             (stripped, evaluation, budget) =
                 (trial.graph, Some(trial.evaluation), Some(trial.budget));
         }
-        export::simplify(&mut stripped)?;
+        self.simplify(&mut stripped)?;
         let restored = budget.as_ref().map_or(&[][..], |budget| &budget.restored);
-        let (mut plan, counts) = report::describe(&self, &stripped)?;
+        let (mut plan, counts, counted) = report::describe(&self, &stripped)?;
         report::note_restored(&mut plan, &stripped, restored);
         let Artifact { archive, mut kernels } =
             self.progress.step("exporting", || export::build(&stripped, self.export))?;
@@ -117,6 +125,9 @@ impl Session {
                 accuracy: evaluation.accuracy,
                 counts,
             },
+            left_float: left_float::measure(&counted, self.method.body, &plan),
+            signature: self.method.signature.clone(),
+            example: example.specs(batch)?,
             model: self.name,
             export: self.export.label(),
             latency_batch_size: batch.size,

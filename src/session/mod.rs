@@ -6,6 +6,7 @@ mod builder;
 mod evaluation;
 mod feeds;
 mod finish;
+mod left_float;
 mod model;
 mod report;
 mod restore;
@@ -57,6 +58,8 @@ pub struct Session {
     /// The graph as it was imported.
     reference: Graph,
     graph: Graph,
+    /// The 16-bit type of the model's weights, which the graph has widened.
+    narrow_kind: Option<tch::Kind>,
     algorithms: Vec<Box<dyn Algorithm>>,
     /// The names of the algorithms that were stripped in training.
     released: Vec<String>,

@@ -1,16 +1,23 @@
 //! A model file, loaded.
 
+use crate::data::InputSpec;
 use crate::data::{Dataset, Feed};
+use crate::error::suggestion;
 use crate::error::{Error, Result};
-use crate::export::{self, Export};
+use crate::export::{self};
 use crate::graph::Graph;
+use crate::graph::Method;
 use crate::import;
+use crate::import::ModelFile;
+use crate::libtorch::{Literal, Value};
 use crate::libtorch::{Module, Signature, require_device};
+use std::collections::HashMap;
 use std::fmt;
 use std::path::{Path, PathBuf};
 use tch::Device;
+use tch::IValue;
 
-/// A TorchScript model. Compressing it never changes it.
+/// A TorchScript or `torch.export` model. Compressing it never changes it.
 pub struct Model {
     pub(super) module: Module,
     /// Why the model cannot be compressed, if so; it can still be scored and timed.
@@ -19,28 +26,50 @@ pub struct Model {
     pub(super) name: String,
     pub(super) file_bytes: u64,
     method: String,
+    /// Values for the arguments that data does not give.
+    arguments: HashMap<String, Literal>,
+    /// The inputs that each method was exported with.
+    examples: HashMap<String, Vec<InputSpec>>,
     pub(super) device: Device,
 }
 
 impl Model {
-    /// Loads a TorchScript file onto `device`, where calibration and scoring will run.
+    /// Loads a TorchScript or `.pt2` file onto `device`, where calibration and scoring will run.
     pub fn load(path: impl AsRef<Path>, device: Device) -> Result<Self> {
         let path = path.as_ref();
         require_device(device)?;
-        let mut module = import::load_module(path, device)?;
-        let mut graph = import::read_graph(&module, device);
-        if let Ok(graph) = &mut graph
-            && import::switch_to_eval(graph)?
-        {
+        let (module, mut graph, examples) = match import::open(path, device)? {
+            ModelFile::TorchScript(module, extra_files) => {
+                let mut graph = import::read_graph(&module);
+                graph.iter_mut().for_each(|graph| graph.extra_files.clone_from(&extra_files));
+                (Some(module), graph, HashMap::new())
+            }
+            ModelFile::Exported(program) => (None, Ok(program.graph), program.examples),
+        };
+        let may_train = module.as_ref().is_none_or(|module| module.was_training);
+        let mut is_switched = false;
+        graph = graph.and_then(|mut graph| {
+            is_switched = import::prepare(&mut graph, device, may_train)?;
+            Ok(graph)
+        });
+        if is_switched || may_train && module.is_some() {
             tracing::warn!(
                 "{} was saved in training mode, and is switched to eval mode",
                 path.display()
             );
-            module =
-                Module::from_archive(&export::build(graph, Export::Portable)?.archive, device)?;
         }
+        // The graph stands in for code that cannot run as it is.
+        let module = match (module, &graph) {
+            (Some(module), Ok(graph)) if !is_switched && !graph.names_missing_gpu(device) => module,
+            (_, Ok(graph)) => {
+                export::runnable(graph, device).map_err(|cause| Error::file(path, cause))?
+            }
+            (module, Err(cause)) => module.ok_or_else(|| Error::file(path, cause))?,
+        };
         Ok(Self {
             module,
+            arguments: HashMap::new(),
+            examples,
             graph: graph.map_err(|error| error.to_string()),
             path: std::path::absolute(path).map_err(|error| Error::file(path, error))?,
             name: path.display().to_string(),
@@ -55,6 +84,41 @@ impl Model {
         let model = Self { method: name.to_owned(), ..self };
         model.signature()?;
         Ok(model)
+    }
+
+    /// Gives an argument of that method which is no tensor, for every call that data makes.
+    pub fn with_argument(mut self, name: &str, value: impl Into<IValue>) -> Result<Self> {
+        let Signature { name: method, arguments, .. } = self.signature()?;
+        let argument =
+            arguments.iter().find(|argument| argument.name == name).ok_or_else(|| {
+                let hint =
+                    suggestion(name, arguments.iter().map(|argument| argument.name.as_str()));
+                Error::Config(format!("`{method}` has no argument `{name}`{hint}"))
+            })?;
+        let value =
+            Value::from_ivalue(&value.into(), &argument.ty, &|tensor| Ok(tensor.shallow_clone()));
+        let literal = value.and_then(|value| Literal::from_value(&value)).ok().flatten();
+        let misfit = || {
+            Error::Config(format!(
+                "the value for `{name}` must be of type {}, and hold no tensor",
+                argument.ty
+            ))
+        };
+        let literal = literal.ok_or_else(misfit)?;
+        self.arguments.insert(name.to_owned(), literal);
+        Ok(self)
+    }
+
+    /// Leaves a method out of what is exported.
+    pub fn without_method(mut self, name: &str) -> Result<Self> {
+        if name == self.method {
+            return Err(Error::Config(format!(
+                "`{name}` is the method that data goes to, and cannot be dropped"
+            )));
+        }
+        self.graph()?.method(name)?;
+        self.graph.iter_mut().for_each(|graph| graph.remove_method(name));
+        Ok(self)
     }
 
     pub(super) fn graph(&self) -> Result<&Graph> {
@@ -72,15 +136,33 @@ impl Model {
         })
     }
 
+    /// With the given arguments as its defaults.
+    fn bound_signature(&self) -> Result<Signature> {
+        let mut signature = self.signature()?.clone();
+        for argument in &mut signature.arguments {
+            argument.default =
+                self.arguments.get(&argument.name).cloned().or(argument.default.take());
+        }
+        Ok(signature)
+    }
+
     pub(super) fn feed(&self, dataset: Dataset, batch_size: Option<usize>) -> Result<Feed> {
-        Feed::new(dataset, &self.module, self.signature()?, self.device, batch_size)
+        Feed::new(dataset, &self.module, &self.bound_signature()?, self.device, batch_size)
     }
 
     /// Made-up inputs of the first likely shape on which the model runs.
     pub(super) fn guess_feed(&self) -> Result<Feed> {
         let mut graph = self.graph()?.clone();
-        import::normalize(&mut graph)?;
-        for specs in import::likely_inputs(&graph, graph.method(&self.signature()?.name)?) {
+        import::normalize(&mut graph, None)?;
+        let method =
+            Method { signature: self.bound_signature()?, body: graph.method(&self.method)?.body };
+        for specs in self
+            .examples
+            .get(&self.method)
+            .cloned()
+            .into_iter()
+            .chain(import::likely_inputs(&graph, &method))
+        {
             if let Ok(feed) =
                 Dataset::from_specs(&specs).and_then(|example| self.feed(example, None))
             {

@@ -7,7 +7,6 @@ use crate::graph::Weight;
 use crate::graph::{Graph, NodeId, OutPort};
 use crate::graph::{Operand, WeightId};
 use crate::import::record_examples;
-use crate::libtorch::Signature;
 use crate::ops::Kind;
 use crate::summary::Decision;
 use crate::summary::{Counts, Inspection, LayerReport, Plan};
@@ -17,11 +16,11 @@ pub(super) fn inspection(session: &Session) -> Result<Inspection> {
     let (graph, body) = (&session.graph, session.method.body);
     let names = |ids: Vec<NodeId>| ids.into_iter().map(|id| graph.node(id).name.clone()).collect();
     let example = session.feeds.example().ok().map(|feed| feed.describe(feed.batch_of(0, 1)));
-    let (plan, counts) = describe(session, graph)?;
+    let (plan, counts, _) = describe(session, graph)?;
     Ok(Inspection {
         model: session.name.clone(),
         class_name: graph.class_name.clone(),
-        signature: spell(&session.method.signature),
+        signature: session.method.signature.to_string(),
         example: example.transpose()?.unwrap_or_default(),
         file_bytes: session.file_bytes,
         nodes: graph.nodes().into_iter().filter(|id| !graph.node(*id).name.is_empty()).count(),
@@ -32,8 +31,8 @@ pub(super) fn inspection(session: &Session) -> Result<Inspection> {
     })
 }
 
-/// `graph` is the session's own at any stage.
-pub(super) fn describe(session: &Session, graph: &Graph) -> Result<(Plan, Counts)> {
+/// `graph` is the session's own at any stage. It comes back with the shapes that were counted.
+pub(super) fn describe(session: &Session, graph: &Graph) -> Result<(Plan, Counts, Graph)> {
     let (graph, samples) = with_smallest_batch(session, graph)?;
     let others: HashMap<NodeId, WeightId> =
         graph.other_layers().iter().map(|layer| (layer.node, layer.weight)).collect();
@@ -56,7 +55,7 @@ pub(super) fn describe(session: &Session, graph: &Graph) -> Result<(Plan, Counts
         sparsity: graph.sparsity(graph.nodes())?,
         flops: samples.map(|samples| graph.flops(session.method.body) / samples),
     };
-    Ok((plan, counts))
+    Ok((plan, counts, graph))
 }
 
 /// Takes out the quantizers that went with the `restored` layers.
@@ -78,6 +77,7 @@ pub(super) fn note_restored(plan: &mut Plan, graph: &Graph, restored: &[String])
 fn with_smallest_batch(session: &Session, graph: &Graph) -> Result<(Graph, Option<i64>)> {
     let mut graph = graph.clone();
     let Ok(feed) = session.feeds.example() else { return Ok((graph, None)) };
+    graph.clear_examples();
     record_examples(&mut graph, session.method.body, feed, 1)?;
     Ok((graph, Some(feed.batch_of(0, 1).size as i64)))
 }
@@ -106,12 +106,6 @@ fn layer_report(
         kernel: None,
         decisions: Vec::new(),
     })
-}
-
-fn spell(signature: &Signature) -> String {
-    let arguments: Vec<String> =
-        signature.arguments.iter().map(|a| format!("{}: {}", a.name, a.ty)).collect();
-    format!("{}({}) -> {}", signature.name, arguments.join(", "), signature.result)
 }
 
 fn stored_as(weight: &Weight) -> String {

@@ -11,6 +11,8 @@ pub(crate) use plan::{ClusterReport, Counts, Decision, LayerReport, Plan, Quanti
 pub use progress::Progress;
 pub(crate) use progress::Reporter;
 
+use crate::data::InputSpec;
+use crate::libtorch::Signature;
 use serde::Serialize;
 
 /// What compressing a model did, measured on the exported file.
@@ -27,6 +29,12 @@ pub struct Summary {
     pub(crate) verification: Verification,
     pub(crate) training: Vec<EpochReport>,
     pub(crate) budget: Option<Budget>,
+    pub(crate) left_float: LeftFloat,
+    #[serde(serialize_with = "as_text")]
+    pub(crate) signature: Signature,
+    /// The shape and type of each tensor in a call, by its dotted name.
+    #[serde(skip)]
+    pub(crate) example: Vec<InputSpec>,
     #[serde(flatten)]
     pub(crate) plan: Plan,
 }
@@ -38,6 +46,26 @@ pub(crate) struct Figures {
     pub accuracy: Option<f64>,
     #[serde(flatten)]
     pub counts: Counts,
+}
+
+/// Shares of the parameters that are stored as floats, and of the FLOPs that run in float.
+#[derive(Clone, Debug, Default, Serialize)]
+pub(crate) struct LeftFloat {
+    pub weights: f64,
+    pub flops: f64,
+    /// The largest first.
+    pub reasons: Vec<FloatReason>,
+}
+
+#[derive(Clone, Debug, Default, Serialize)]
+pub(crate) struct FloatReason {
+    pub reason: String,
+    pub weights: f64,
+    pub flops: f64,
+}
+
+fn as_text<S: serde::Serializer>(signature: &Signature, serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.collect_str(signature)
 }
 
 /// In points of the metric.

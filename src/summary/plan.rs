@@ -89,6 +89,12 @@ pub(crate) struct ClusterReport {
     pub reason: Option<String>,
 }
 
+impl LayerReport {
+    pub fn has_integer_kernel(&self) -> bool {
+        self.kernel.as_ref().is_some_and(|kernel| kernel.starts_with("onednn::q"))
+    }
+}
+
 impl Plan {
     pub fn decide(&mut self, layer: &str, decision: Decision) {
         if let Some(report) = self.layers.iter_mut().find(|report| report.name == layer) {

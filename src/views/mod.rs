@@ -5,3 +5,4 @@ mod measurements;
 mod plan;
 mod summary;
 mod text;
+mod usage;

@@ -1,6 +1,8 @@
 //! The closing table of a run.
 
+use super::text::printable;
 use super::text::{bytes, count, decibels, milliseconds, percent, table};
+use crate::summary::LeftFloat;
 use crate::summary::{Budget, Summary, Verification};
 use std::fmt;
 
@@ -8,10 +10,7 @@ impl fmt::Display for Summary {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         writeln!(f, "{}\n", table(&["", "before", "after", ""], 1..3, self.rows()))?;
         let layers = &self.plan.layers;
-        let integer = layers
-            .iter()
-            .filter(|l| l.kernel.as_ref().is_some_and(|k| k.starts_with("onednn::q")))
-            .count();
+        let integer = layers.iter().filter(|layer| layer.has_integer_kernel()).count();
         let stored = layers.iter().filter(|layer| layer.stored_as.starts_with("int")).count();
         if stored > 0 {
             let total = layers.len();
@@ -20,6 +19,7 @@ impl fmt::Display for Summary {
                 "Of {total} layers, {stored} have integer weights and {integer} run on integer kernels."
             )?;
         }
+        self.left_float.fmt(f)?;
         let Verification { batch_sizes, snr_db, floor_db } = &self.verification;
         let sizes = batch_sizes.iter().map(usize::to_string).collect::<Vec<_>>().join(" and ");
         let (export, ratio) = (self.export, decibels(*snr_db));
@@ -99,5 +99,19 @@ impl Summary {
                 .map(|(label, figure)| (label.to_owned(), [String::new(), figure, String::new()])),
         );
         rows.into_iter().map(|(label, cells)| [label].into_iter().chain(cells).collect()).collect()
+    }
+}
+
+impl fmt::Display for LeftFloat {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let shares = |weights, flops| {
+            format!("{} of the weights and {} of the FLOPs", percent(weights), percent(flops))
+        };
+        writeln!(f, "Left in float: {}.", shares(self.weights, self.flops))?;
+        let mut largest =
+            self.reasons.iter().take(3).filter(|own| own.weights.max(own.flops) >= 0.001);
+        largest.try_for_each(|own| {
+            writeln!(f, "  {}: {}", shares(own.weights, own.flops), printable(&own.reason))
+        })
     }
 }

@@ -7,6 +7,7 @@ import torch
 from torch.utils._pytree import tree_flatten
 from torch.utils.flop_counter import FlopCounterMode
 
+INT8 = {"algorithm": "quantization"}
 TRAIN = ["--train", "data.safetensors"]
 LABELLED = ["--train", "labelled.safetensors", "--val", "labelled.safetensors"]
 FAST = {"base_lr": 0.003, "schedule_type": "cosine", "weight_decay": 0}

@@ -3,6 +3,7 @@
 import json
 import os
 import subprocess
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -10,6 +11,7 @@ import torch
 from checks import correlated
 from safetensors.torch import save_file
 from torch import nn
+from torch.utils._pytree import tree_map
 
 TARGET = Path(os.environ.get("CARGO_TARGET_DIR", Path(__file__).parents[2] / "target"))
 BINARY = os.environ.get("TCHPRESS", TARGET / "debug" / "tchpress")
@@ -22,14 +24,34 @@ class Press:
         self.folder = folder
 
     def save(self, model, sample, form="traced", samples=64):
-        traced = form == "traced"
-        script = torch.jit.trace(model, (sample(2),), strict=False) if traced else None
-        (script or torch.jit.script(model)).save(self.folder / "model.pt")
+        example = (sample(2),)
+        if form in ("pt2", "decomposed"):
+            axes = tree_map(lambda _: {0: torch.export.Dim.AUTO}, example)
+            program = torch.export.export(model, example, dynamic_shapes=axes)
+            self.save_program(program if form == "pt2" else program.run_decompositions())
+        elif form == "traced":
+            torch.jit.trace(model, example, strict=False).save(self.folder / "model.pt")
+        else:
+            script = torch.jit.script(model)
+            (torch.jit.freeze(script) if form == "frozen" else script).save(self.folder / "model.pt")
         x = sample(samples)
         items = x.items() if isinstance(x, dict) else enumerate(x)
         columns = {"x": x} if torch.is_tensor(x) else {f"x.{key}": t for key, t in items}
         save_file(columns, self.folder / "data.safetensors")
         return self
+
+    def save_program(self, program, **options):
+        """A file is told by its content, so the name can stay the same."""
+        torch.export.save(program, self.folder / "model.pt2", **options)
+        (self.folder / "model.pt2").rename(self.folder / "model.pt")
+
+    def edit_archive(self, change):
+        """`change` takes the name and the bytes of each file in the model."""
+        with zipfile.ZipFile(self.folder / "model.pt") as archive:
+            files = {name: archive.read(name) for name in archive.namelist()}
+        with zipfile.ZipFile(self.folder / "model.pt", "w") as archive:
+            for name, content in files.items():
+                archive.writestr(name, change(name, content))
 
     def run(self, *flags, status=0):
         command = [BINARY, *map(str, flags)]

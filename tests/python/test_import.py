@@ -5,12 +5,11 @@ from typing import NamedTuple
 import pytest
 import torch
 import torchvision
-from checks import assert_close, decibels, flops, images, integer_kernels
+from checks import INT8, assert_close, decibels, flops, images, integer_kernels
 from safetensors.torch import save_file
 from torch import Tensor, nn
 from torch.nn.utils.parametrizations import weight_norm
 
-INT8 = {"algorithm": "quantization"}
 
 
 class Product(nn.Module):

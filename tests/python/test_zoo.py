@@ -19,8 +19,11 @@ def test_copy_and_int8(press, name, form):
     assert integer_kernels(result) > 0 or not case.needs_integer_kernels
 
 
-@pytest.mark.parametrize(("name", "form"), [(name, case.forms[0]) for name, case in CASES.items()])
-@pytest.mark.parametrize("repair", ["refit", "fold"])
+@pytest.mark.parametrize(
+    ("name", "form", "repair"),
+    [(*model, "refit") for model in MODELS]
+    + [(name, case.forms[0], "fold") for name, case in CASES.items()],
+)
 def test_pruning_removes_the_dead_filters(press, name, form, repair):
     case = CASES[name]
     model = case.build().eval()

@@ -193,7 +193,7 @@ class Recurrent(nn.Module):
 class Case:
     build: Callable[[], nn.Module]
     sample: Callable[[int], Input] = lambda n: torch.randn(n, 3, 16, 16)
-    forms: tuple[str, ...] = ("traced", "scripted")
+    forms: tuple[str, ...] = ("traced", "scripted", "pt2")
     cost: float = 0.62  # the share of multiply-adds that may be left after pruning
     prunes_exactly: bool = True  # False where live filters may go too
     needs_integer_kernels: bool = True

@@ -20,6 +20,7 @@ use tch::Tensor;
 const DAMPING_FLOOR: f64 = 0.1;
 
 /// Adds to each layer's bias. The layer gets one of its own, as others may share the old one.
+/// Its twins in other methods follow.
 pub(crate) fn shift_biases(
     graph: &mut Graph,
     shifts: impl IntoIterator<Item = (NodeId, Tensor)>,
@@ -35,7 +36,12 @@ pub(crate) fn shift_biases(
             name,
             layer.bias_values(graph, shift.device())?.f_add(&shift)?,
         ));
-        patch.set_input(layer.bias_port(), bias);
+        let twins = graph
+            .twins(&layer)
+            .unwrap_or_default()
+            .into_iter()
+            .filter(|twin| twin.bias == layer.bias);
+        twins.chain([layer.clone()]).for_each(|own| patch.set_input(own.bias_port(), bias.clone()));
         graph.apply(patch)?;
     }
     Ok(())

@@ -2,14 +2,19 @@
 
 use super::{Driver, LayerStatistics, shift_biases};
 use crate::algorithms::Context;
+use crate::data::Feed;
 use crate::error::Result;
 use crate::graph::{Graph, Layer, Operand};
 use crate::ops::Kind;
 use crate::runtime::Hooks;
+use crate::runtime::{Executor, InsertionPoint};
+use std::cell::RefCell;
+use std::collections::HashMap;
 use tch::Tensor;
 
 const MIN_ROWS: i64 = 8192;
 const ROWS_PER_INPUT: i64 = 4;
+const NESTED_BYTES: i64 = 768 << 20;
 
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Measure {
@@ -40,23 +45,33 @@ impl Pass<'_> {
     ) -> Result<()> {
         let context = self.context;
         let feed = context.calibration.filter(|_| self.measure != Measure::Nothing);
-        let is_driven = |at: &usize| {
-            let layer = &layers[*at];
+        let is_measured = |layer: &Layer| {
             feed.is_some()
                 && layer.kernel_family().is_some()
-                && graph.block_of(layer.node) == context.body
-                && graph.weight_readers(layer.weight).len() == 1
+                && graph.body_of(layer.node) == context.body
+                && graph.twins(layer).is_some()
         };
-        let (driven, others): (Vec<usize>, Vec<usize>) = (0..layers.len()).partition(is_driven);
+        let (measured, others): (Vec<usize>, Vec<usize>) =
+            (0..layers.len()).partition(|at| is_measured(&layers[*at]));
+        let (driven, nested): (Vec<usize>, Vec<usize>) =
+            measured.into_iter().partition(|at| graph.block_of(layers[*at].node) == context.body);
         let stops: Vec<_> = driven.iter().map(|at| layers[*at].node).collect();
         let driver = feed
             .filter(|_| !stops.is_empty())
             .map(|feed| Driver::new(context, graph, feed, self.samples, &stops));
         let (mut driver, mut last) =
             (driver.transpose()?, None::<(Option<Operand>, LayerStatistics)>);
+        let mut waiting: HashMap<usize, LayerStatistics> = HashMap::new();
         // The others come first, as a driven layer's input may depend on any of them.
-        context.progress.each(self.stage, others.iter().chain(&driven), |&at| {
+        context.progress.each(self.stage, others.iter().chain(&nested).chain(&driven), |&at| {
             let (layer, name) = (&layers[at], graph.node(layers[at].node).name.clone());
+            if let (Ok(position), Some(feed)) = (nested.binary_search(&at), feed) {
+                if waiting.is_empty() {
+                    waiting = self.gather_nested(graph, feed, layers, &nested[position..])?;
+                }
+                let statistics = waiting.remove(&at).filter(LayerStatistics::has_samples);
+                return fit(graph, at, statistics.as_ref()).map_err(|error| error.at(&name));
+            }
             if let Some(driver) = driver.as_mut().filter(|_| driven.binary_search(&at).is_ok()) {
                 // Such as the queries, keys and values of one attention.
                 let input = graph.operand(layer.input());
@@ -67,18 +82,54 @@ impl Pass<'_> {
                     last = Some((source, self.gather(driver, graph, layer)?));
                 }
             }
-            fit(graph, at, last.as_ref().map(|(_, statistics)| statistics))
-                .map_err(|error| error.at(&name))
+            fit(
+                graph,
+                at,
+                last.as_ref().map(|(_, statistics)| statistics).filter(|own| own.has_samples()),
+            )
+            .map_err(|error| error.at(&name))
         })
     }
 
-    fn gather(&self, driver: &mut Driver, graph: &Graph, layer: &Layer) -> Result<LayerStatistics> {
+    /// A run cannot pause in a branch or a loop, so as many of those layers as fit share whole runs.
+    fn gather_nested(
+        &self,
+        graph: &Graph,
+        feed: &Feed,
+        layers: &[Layer],
+        positions: &[usize],
+    ) -> Result<HashMap<usize, LayerStatistics>> {
+        let (batches, mut bytes) = (feed.batches(self.samples), 0);
+        let fitting = positions.iter().take_while(|at| {
+            let has_room = bytes < NESTED_BYTES;
+            bytes += 4 * layers[**at].inputs_per_filter().pow(2) * layers[**at].groups();
+            has_room
+        });
+        let all: Vec<_> = fitting
+            .map(|at| (*at, RefCell::new(self.statistics(&layers[*at], batches.len()))))
+            .collect();
+        let mut hooks = Hooks::default();
+        for (at, statistics) in &all {
+            hooks.watch(InsertionPoint::Input(layers[*at].input()), |input| {
+                statistics.borrow_mut().add(input, None)
+            });
+        }
+        let executor = Executor::new(graph, self.context.body, self.context.device, &hooks);
+        batches.into_iter().try_for_each(|batch| executor.run(feed.call(batch)?).map(drop))?;
+        drop(hooks);
+        Ok(all.into_iter().map(|(at, statistics)| (at, statistics.into_inner())).collect())
+    }
+
+    fn statistics(&self, layer: &Layer, batches: usize) -> LayerStatistics {
         let rows = match self.measure {
             Measure::Covariances => MIN_ROWS.max(ROWS_PER_INPUT * layer.inputs_per_filter()),
             _ => 0,
         };
-        let mut statistics =
-            LayerStatistics::new(layer, rows, driver.batches_at(layer.node), self.context.seed);
+        LayerStatistics::new(layer, rows, batches, self.context.seed)
+    }
+
+    fn gather(&self, driver: &mut Driver, graph: &Graph, layer: &Layer) -> Result<LayerStatistics> {
+        let mut statistics = self.statistics(layer, driver.batches_at(layer.node));
         driver.visit(graph, self.hooks, layer.input(), |input, _| statistics.add(input, None))?;
         Ok(statistics)
     }

@@ -56,7 +56,11 @@ impl Refit<'_> {
             let is_alike = |own: &&RefitLayer| {
                 (own.layer.kind, own.layer.groups()) == (uses[0].layer.kind, uses[0].layer.groups())
             };
-            uses.len() == graph.weight_readers(*weight).len() && uses.iter().all(is_alike)
+            let is_whole = uses.len() == graph.weight_readers(*weight).len()
+                || graph
+                    .layer(uses[0].layer.node)
+                    .is_some_and(|layer| graph.twins(&layer).is_some());
+            is_whole && uses.iter().all(is_alike)
         });
         let (single, shared): (Vec<_>, Vec<_>) =
             by_weight.into_values().partition(|uses| uses.len() == 1);

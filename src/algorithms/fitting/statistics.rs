@@ -183,6 +183,10 @@ impl LayerStatistics {
         self.targets.value()
     }
 
+    pub fn has_samples(&self) -> bool {
+        self.inputs.count > 0.0
+    }
+
     /// The number of patches behind the second moments.
     pub fn rows(&self) -> f64 {
         self.sampled_inputs.count

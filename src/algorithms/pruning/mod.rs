@@ -147,6 +147,12 @@ impl Algorithm for Pruning {
     }
 
     fn restructure(&mut self, graph: &mut Graph, context: &Context) -> Result<()> {
+        // A method may take or give the very channels that go.
+        for name in graph.unshare(context.body)? {
+            tracing::warn!(
+                "the method `{name}` keeps its own, unpruned weights; `--drop-method {name}` leaves both out"
+            );
+        }
         let analysis = self.analyse(graph, context)?;
         let target = self.options.target();
         Budget::new(graph, context.body, &analysis).require_reachable(target)?;

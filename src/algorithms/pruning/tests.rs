@@ -10,7 +10,7 @@ use rstest::rstest;
 use tch::Tensor;
 
 fn prepare(mut graph: Graph) -> (Graph, Analysis) {
-    normalize(&mut graph).unwrap();
+    normalize(&mut graph, None).unwrap();
     let options = serde_json::from_str(r#"{"params": {"prune_first_conv": true}}"#).unwrap();
     let analysis = analyse(&graph, graph.methods[0].body, &options);
     (graph, analysis)

@@ -13,6 +13,7 @@ use std::cell::{Cell, RefCell};
 const ALIKE_RATIO: f64 = 2.0;
 const ALIKE_RATIO_ALONE: f64 = 16.0;
 
+/// A quantizer that no sample reaches gets no grid.
 pub(super) fn calibrate(
     quantizers: &mut [ActivationQuantizer],
     graph: &Graph,
@@ -48,7 +49,15 @@ pub(super) fn calibrate(
         Ok(())
     })?;
 
-    for (index, observer) in observers.iter().enumerate() {
+    for batch in feed.small_batches() {
+        if observers.iter().any(|observer| observer.borrow().is_empty()) {
+            seen.set(0);
+            executor.run(feed.call(batch)?).map_err(|cause| feed.misfit(batch, &cause))?;
+        }
+    }
+    for (index, observer) in
+        observers.iter().enumerate().filter(|(_, observer)| !observer.borrow().is_empty())
+    {
         let quantizer = &quantizers[index];
         let levels = observer
             .borrow()

@@ -10,9 +10,11 @@ use crate::error::{Error, Result};
 use crate::graph::{Graph, Layer, NodeId};
 use crate::ops::{Kind, Precision};
 use crate::runtime::InsertionPoint;
+use std::collections::HashSet;
 
 /// Without VNNI, kernels add pairs of products in 16 bits: 2 * 255 * 63 still fits.
 const SAFE_CODE_LIMIT: i64 = 63;
+pub(super) const UNREACHED: &str = "no calibration sample reaches it";
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Treatment {
@@ -49,14 +51,14 @@ impl LayerPlanner<'_> {
         let graph = self.graph;
         let first_layers = graph.first_of(self.context.body, &Kind::WEIGHTED);
         let (mut choices, mut quantizers) = (Vec::new(), Vec::<WeightQuantizer>::new());
-        for node in graph.nodes().into_iter().filter(|id| Kind::WEIGHTED.contains(&graph.kind(*id)))
-        {
+        let mut taken = HashSet::new();
+        for node in graph.weighted_nodes(self.context.body) {
             let (treatment, reason) = match self.quantizable(node) {
                 Err(reason) => (Treatment::Float, reason),
                 Ok(layer) => {
                     let float_input =
                         self.why_input_stays_float(&layer, first_layers.contains(&node));
-                    if !quantizers.iter().any(|known| known.layer.weight == layer.weight) {
+                    if taken.insert(layer.weight) {
                         let quantizer = self.weight_quantizer(layer, &first_layers)?;
                         // A weight from an earlier run is rounded again only if it is too wide.
                         let integer = graph.weight(quantizer.layer.weight).encoding.as_integer();
@@ -122,8 +124,10 @@ impl LayerPlanner<'_> {
             "this operator has no integer kernel"
         } else if self.reads_quantized(layer) {
             "its input is already quantized"
-        } else if graph.block_of(layer.node) != self.context.body {
-            "it lies in a branch, a loop or another method"
+        } else if graph.body_of(layer.node) != self.context.body {
+            "it lies in a method that no data goes to"
+        } else if example.is_none() && graph.block_of(layer.node) != self.context.body {
+            UNREACHED
         } else if example.is_none_or(|example| example.kind != tch::Kind::Float) {
             "the example run gave it no float32 input"
         } else if layer.convolution.is_some()

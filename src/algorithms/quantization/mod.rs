@@ -33,6 +33,7 @@ use activations::ActivationQuantizer;
 use layers::{Choice, LayerPlanner, Treatment};
 use levels::Format;
 use options::Role;
+use std::collections::HashSet;
 use training::Training;
 use weights::WeightQuantizer;
 
@@ -67,6 +68,34 @@ impl Quantization {
         (self.choices, self.weights) = LayerPlanner { graph, options, device, context }.plan()?;
         let full = self.choices.iter().filter(|choice| choice.treatment == Treatment::Full);
         Ok(full.filter_map(|choice| graph.layer(choice.node)).collect())
+    }
+
+    fn drop_unreached(&mut self, graph: &Graph) {
+        let (mut positions, mut lost) = (Vec::new(), HashSet::new());
+        for mut quantizer in std::mem::take(&mut self.activations) {
+            positions.push(self.activations.len());
+            quantizer.joins = quantizer
+                .joins
+                .filter(|_| quantizer.has_joined)
+                .map(|(concat, is_alone)| (positions[concat], is_alone));
+            match quantizer.grid {
+                Some(_) => self.activations.push(quantizer),
+                None => lost.extend(quantizer.points.iter().map(|point| point.name(graph))),
+            }
+        }
+        for choice in self
+            .choices
+            .iter_mut()
+            .filter(|choice| !lost.is_empty() && choice.treatment == Treatment::Full)
+        {
+            if placement::input_names(graph, crate::graph::InPort::first(choice.node))
+                .iter()
+                .any(|name| lost.contains(name))
+            {
+                (choice.treatment, choice.reason) =
+                    (Treatment::WeightOnly, layers::UNREACHED.to_owned());
+            }
+        }
     }
 
     fn smoothing_candidate(&self, graph: &Graph, layer: &Layer) -> Option<smoothing::Candidate> {
@@ -155,6 +184,7 @@ impl Algorithm for Quantization {
             );
         }
         calibration::calibrate(&mut self.activations, graph, context)?;
+        self.drop_unreached(graph);
         let mut hooks = Hooks::default();
         attach_activations(&self.activations, &mut hooks);
         rounding::round_weights(&mut self.weights, graph, &hooks, &self.options, context)
@@ -206,8 +236,7 @@ impl Algorithm for Quantization {
                 Encoding::Integer(quantizer.encode(&graph.weight(id).encoding.decode()?)?),
             )?;
         }
-        let any_weight = graph.weight_ids().next().map(|id| graph.weight(id).encoding.factors().0);
-        let device = any_weight.map_or(tch::Device::Cpu, tch::Tensor::device);
+        let device = graph.device();
         self.activations.iter().try_for_each(|quantizer| quantizer.strip(graph, device))
     }
 

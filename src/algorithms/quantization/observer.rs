@@ -71,6 +71,10 @@ impl Observer {
         Ok(())
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.extremes.is_none()
+    }
+
     pub fn levels(&self) -> Result<Levels> {
         let extremes = self.extremes.as_ref().ok_or_else(|| {
             Error::Torch("the calibration data gives it only empty tensors".to_owned())

@@ -78,7 +78,7 @@ impl<'a> Placer<'a> {
                 fused_adds.entry(residual.node).or_insert((residual, chain.output()));
             }
         }
-        for node in graph.nodes_in(body).rev() {
+        for node in graph.nodes_under(body).into_iter().rev() {
             placer.settle_outputs(node);
             if options.ignores(&graph.node(node).name) {
                 continue;
@@ -93,7 +93,7 @@ impl<'a> Placer<'a> {
                 if source.is_some_and(|source| kernel_outputs.contains(&source)) {
                     placer.ask_per_tensor(InPort::first(node), Operator::Dense, true)?;
                 }
-            } else if graph.kind(node) == Kind::Output
+            } else if graph.block_output(body) == Some(node)
                 && options.quantize_outputs
                 && !layers.is_empty()
             {
@@ -209,10 +209,19 @@ impl<'a> Placer<'a> {
             .filter_map(|reader| Some((*reader, self.requests.remove(reader)?)))
             .collect();
         let is_pinned = self.graph.output(port).pinned;
+        let firm =
+            || asking.iter().map(|(_, request)| request).filter(|request| !request.is_optional);
+        let all_agree = !is_pinned
+            && asking.len() == readers.len()
+            && firm().zip(firm().skip(1)).all(|(a, b)| a.agrees_with(b));
         let mut groups: Vec<(Vec<InsertionPoint>, Request)> = Vec::new();
         for (reader, request) in asking.iter().filter(|(_, request)| !request.is_optional) {
-            // A pinned value may change between two readers.
-            match groups.iter_mut().find(|(_, group)| !is_pinned && group.agrees_with(request)) {
+            // A pinned value may change between two readers, and no node comes before those of two branches.
+            let block = self.graph.block_of(reader.node);
+            let is_beside = |first: &InsertionPoint| matches!(first, InsertionPoint::Input(other) if self.graph.block_of(other.node) == block);
+            match groups.iter_mut().find(|(points, group)| {
+                !is_pinned && group.agrees_with(request) && (all_agree || is_beside(&points[0]))
+            }) {
                 Some((points, group)) => {
                     points.push(InsertionPoint::Input(*reader));
                     group.absorb(request);
@@ -220,7 +229,7 @@ impl<'a> Placer<'a> {
                 None => groups.push((vec![InsertionPoint::Input(*reader)], request.clone())),
             }
         }
-        if asking.len() == readers.len() && groups.len() <= 1 && !is_pinned {
+        if all_agree {
             let mut merged =
                 groups.pop().map_or_else(|| asking[0].1.clone(), |(_, request)| request);
             asking

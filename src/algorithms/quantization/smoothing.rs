@@ -77,7 +77,9 @@ pub(super) fn smooth(
             continue;
         };
         let dropped = factors.f_eq(0)?.f_nonzero()?.f_flatten(0, -1)?;
-        for layer in layers.iter().filter(|_| dropped.numel() > 0) {
+        let twins: Vec<Layer> =
+            layers.iter().filter_map(|layer| graph.twins(layer)).flatten().collect();
+        for layer in layers.iter().chain(&twins).filter(|_| dropped.numel() > 0) {
             outliers::split_off(graph, layer, &dropped)?;
         }
         scale_inputs(graph, &layers, &factors)?;

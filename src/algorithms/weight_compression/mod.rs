@@ -174,10 +174,7 @@ impl Algorithm for Host {
         })?;
         // The second of each pair of layers can make up for some of what earlier ones have lost.
         if let Some((reference, feed)) = whole.as_ref().zip(context.calibration) {
-            let unshared = selection
-                .layers
-                .iter()
-                .filter(|layer| reference.weight_readers(layer.weight).len() == 1);
+            let unshared = selection.layers.iter().filter(|layer| reference.twins(layer).is_some());
             let layers: Vec<RefitLayer> = unshared.cloned().map(RefitLayer::whole).collect();
             Refit { reference, context, feed, samples: Pass::DEFAULT_SAMPLES }
                 .run(graph, &layers)?;

@@ -181,7 +181,7 @@ fn post_operation(activation: Option<(&Node, Activation)>) -> [Operand; 3] {
         ),
         Some((_, Activation::Other)) | None => ("none", vec![], ""),
     };
-    let list = Type::list(Type::Optional(Box::new(Type::Number)));
+    let list = Type::list(Type::optional(Type::Number));
     let numbers = Literal::Container(list, numbers.into_iter().map(Literal::Float).collect());
     [name.into(), numbers.into(), algorithm.into()]
 }

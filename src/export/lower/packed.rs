@@ -159,11 +159,7 @@ impl Source {
         let zero_points = patch.call_at_load("aten::to.dtype", [zero_points, INT64.into()])?;
         let zero_points = patch.call_at_load("aten::squeeze.dim", [zero_points, 2.into()])?;
         let endings = patch.call_at_load("aten::embedding", [endings, zero_points])?;
-        let list = Node::new(
-            crate::ops::Op::find("prim::ListConstruct")?,
-            vec![pairs, endings],
-            vec![Type::list(Type::Tensor)],
-        );
+        let list = Node::pack(Type::list(Type::Tensor), vec![pairs, endings])?;
         let list = OutPort::first(patch.add(Node { at_load: true, ..list }));
         let table = patch.call_at_load("aten::cat", [list.into(), 2.into()])?;
         let scales = patch.call_at_load("aten::to.dtype", [scales, FLOAT32.into()])?;

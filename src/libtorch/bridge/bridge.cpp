@@ -12,6 +12,8 @@
 #include <torch/csrc/jit/runtime/operator.h>
 #include <torch/csrc/jit/serialization/import.h>
 
+#include <map>
+#include <set>
 #include <sstream>
 
 namespace jit = torch::jit;
@@ -59,6 +61,8 @@ extern "C" const char* tp_last_error() { return last_error.c_str(); }
 
 #include "modules.inc"
 
+#include "facts.inc"
+#include "objects.inc"
 #include "read.inc"
 
 #include "write.inc"

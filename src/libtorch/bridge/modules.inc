@@ -2,7 +2,8 @@
 
 extern "C" {
 
-// (path or archive, whether it is a path, device, name of an extra file) -> (module, extra file)
+// (path or archive, whether it is a path, device, name of an extra file)
+//   -> (module in eval mode, extra file, whether it was saved in training mode)
 IValue* tp_load(const IValue* request) {
   return guarded([&] {
     const auto parts = fields(*request);
@@ -11,7 +12,11 @@ IValue* tp_load(const IValue* request) {
     std::istringstream archive(parts[1].toBool() ? "" : source);
     auto module = parts[1].toBool() ? jit::load(source, parts[2].toDevice(), files)
                                     : jit::load(archive, parts[2].toDevice(), files);
-    return record(module._ivalue(), files[extra]);
+    const bool was_training = module.attr("training", false).isBool() && module.attr("training", false).toBool();
+    for (auto part : module.modules()) {
+      if (was_training && part.hasattr("training")) part.setattr("training", false);
+    }
+    return record(module._ivalue(), files[extra], was_training);
   });
 }
 

@@ -52,6 +52,14 @@ IValue* tp_call_operator(const IValue* request) {
   });
 }
 
+// path -> None. The library registers its operators as it is loaded.
+IValue* tp_load_library(const IValue* path) {
+  return guarded([&] {
+    TORCH_CHECK(dlopen(path->toStringRef().c_str(), RTLD_LAZY | RTLD_LOCAL), dlerror());
+    return IValue();
+  });
+}
+
 // The linker drops libtorch_cuda, which no symbol refers to, so it is loaded on request.
 bool tp_load_cuda() { return dlopen("libtorch_cuda.so", RTLD_NOW | RTLD_GLOBAL) != nullptr; }
 

@@ -1,4 +1,4 @@
-// Builds a module from blocks laid out as in read.inc, and saves it. libtorch prints the source,
+// Builds a module from blocks laid out as in facts.inc, and saves it. libtorch prints the source,
 // so quoting, keywords and literals are its concern. Id 0 is the module itself.
 
 namespace {
@@ -77,13 +77,15 @@ class Writer {
 
 }  // namespace
 
-// (class name, attributes, methods, extra file's name, its text) -> archive
+// (class name, attributes, methods, ((extra file's name, its bytes), ...)) -> archive
 extern "C" IValue* tp_write(const IValue* request) {
   return guarded([&] {
     const auto parts = fields(*request);
     Writer writer(parts[0].toStringRef());
     for (const auto& attribute : fields(parts[1])) writer.add_attribute(attribute);
     for (const auto& method : fields(parts[2])) writer.add_method(method);
-    return IValue(writer.save({{parts[3].toStringRef(), parts[4].toStringRef()}}));
+    jit::ExtraFilesMap files;
+    for (const auto& file : fields(parts[3])) files[fields(file)[0].toStringRef()] = fields(file)[1].toStringRef();
+    return IValue(writer.save(files));
   });
 }

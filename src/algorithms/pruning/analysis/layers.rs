@@ -70,10 +70,11 @@ impl DryRun<'_> {
                     (other.kind, other.groups()) == (layer.kind, layer.groups())
                 })
         };
-        let is_own = graph.weight_readers(layer.weight).iter().all(is_alike);
+        let is_own =
+            graph.weight_readers_under(layer.weight, self.body).all(|reader| is_alike(&reader));
         is_own
             .then_some(())
-            .ok_or("shares its weight with another kind of operator, a branch or another method")
+            .ok_or("shares its weight with another kind of operator, or with a branch")
     }
 
     fn why_spared(&self, layer: &Layer) -> Option<&'static str> {

@@ -33,6 +33,16 @@ impl DryRun<'_> {
             node if node.kind() == Kind::Unpack => {
                 Ok(Some(OutPort { node: reader.node, index: track.axis }))
             }
+            node if node.op.name() == "aten::len" => Ok(None),
+            // Such as `shape[-2:]`.
+            node if node.op.name() == "aten::slice"
+                && node.literal("start").and_then(Literal::as_int).is_some_and(|start| {
+                    start >= -rank && start.rem_euclid(rank) as usize > track.axis
+                })
+                && node.literal("step") == Some(&Literal::Int(1)) =>
+            {
+                Ok(None)
+            }
             node if node.op.name() == "aten::__getitem__" => {
                 Ok(may_be_channels(&node.inputs[1]).then_some(OutPort::first(reader.node)))
             }

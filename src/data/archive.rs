@@ -1,0 +1,51 @@
+//! Zip archives, held to the limit on how far they expand.
+
+use crate::limits;
+use std::error::Error;
+use std::io::{Read, Seek};
+use zip::ZipArchive;
+
+pub(crate) type Fault = Box<dyn Error + Send + Sync>;
+
+pub(crate) struct Archive<R>(pub(super) ZipArchive<R>);
+
+pub(crate) struct Entry {
+    pub name: String,
+    pub bytes: u64,
+}
+
+impl<R: Read + Seek> Archive<R> {
+    pub fn open(mut source: R) -> Result<Self, Fault> {
+        let size = source.seek(std::io::SeekFrom::End(0))?;
+        let zip = ZipArchive::new(source)
+            .map_err(|_| "the archive is truncated or damaged; copy or save it again")?;
+        let mut archive = Self(zip);
+        let total =
+            archive.entries()?.iter().fold(0u64, |total, entry| total.saturating_add(entry.bytes));
+        if total > limits::ARCHIVE_BYTES.max(size.saturating_mul(limits::ARCHIVE_RATIO)) {
+            let ratio = limits::ARCHIVE_RATIO;
+            return Err(format!("it expands to {total} bytes, past the limit of {ratio} times its size; save it uncompressed").into());
+        }
+        Ok(archive)
+    }
+
+    pub fn entries(&mut self) -> Result<Vec<Entry>, Fault> {
+        let count = self.0.len();
+        let entry = |index| {
+            let file = self.0.by_index_raw(index)?;
+            Ok(Entry { name: file.name()?.to_string(), bytes: file.size() })
+        };
+        (0..count).map(entry).collect()
+    }
+
+    pub fn read(&mut self, name: &str) -> Result<Vec<u8>, Fault> {
+        let (file, mut bytes) =
+            (self.0.by_name(name).map_err(|_| format!("the archive has no `{name}`"))?, Vec::new());
+        // Asking for one byte more reaches the end, where the checksum is compared.
+        let size = file.size();
+        match file.take(size.saturating_add(1)).read_to_end(&mut bytes) {
+            Ok(count) if count as u64 == size => Ok(bytes),
+            _ => Err(format!("`{name}` in the archive is damaged; copy or save it again").into()),
+        }
+    }
+}

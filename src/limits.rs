@@ -1,0 +1,44 @@
+//! The largest inputs that are read. Each is far above real use; `docs/limits.md` lists them.
+
+pub(crate) const CONFIG_BYTES: u64 = 16 << 20;
+pub(crate) const CONFIG_NESTING: usize = 64;
+pub(crate) const GRAPH_NODES: usize = 500_000;
+/// Of branches, loops and calls within each other.
+pub(crate) const GRAPH_NESTING: usize = 128;
+/// For one file of code or JSON in a model's archive.
+pub(crate) const GRAPH_TEXT_BYTES: u64 = 512 << 20;
+/// An archive may expand to this many bytes, or to `ARCHIVE_RATIO` times its size.
+pub(crate) const ARCHIVE_BYTES: u64 = 1 << 30;
+pub(crate) const ARCHIVE_RATIO: u64 = 100;
+
+/// How deep the brackets of JSON go, outside its strings and comments.
+pub(crate) fn json_nesting(text: &str) -> usize {
+    let (mut depth, mut deepest, mut rest) = (0usize, 0, text.as_bytes());
+    while let [first, tail @ ..] = rest {
+        rest = match (first, tail) {
+            (b'"' | b'\'', _) => {
+                let mut is_escaped = false;
+                let end = tail.iter().position(|byte| {
+                    let was_escaped = std::mem::take(&mut is_escaped);
+                    is_escaped = !was_escaped && *byte == b'\\';
+                    !was_escaped && byte == first
+                });
+                end.map_or(&[], |end| &tail[end + 1..])
+            }
+            (b'/', [b'/', ..]) => {
+                tail.iter().position(|byte| *byte == b'\n').map_or(&[], |end| &tail[end..])
+            }
+            (b'/', [b'*', inside @ ..]) => inside
+                .windows(2)
+                .position(|pair| pair == b"*/")
+                .map_or(&[], |end| &inside[end + 2..]),
+            _ => {
+                depth = (depth + usize::from(b"[{".contains(first)))
+                    .saturating_sub(b"]}".contains(first).into());
+                deepest = deepest.max(depth);
+                tail
+            }
+        };
+    }
+    deepest
+}
