@@ -41,7 +41,7 @@ mod views;
 
 pub use algorithms::weight_compression::{LayerInfo, WeightCompression};
 pub use config::Config;
-pub use data::Dataset;
+pub use data::{DataOptions, Dataset};
 pub use encoding::Fragment;
 pub use error::{Error, Result};
 pub use export::Export;

@@ -1,4 +1,4 @@
-//! The largest inputs that are read. Each is far above real use; `docs/limits.md` lists them.
+//! The largest inputs that are read. Each is far above real use; `docs/data.md` lists them.
 
 pub(crate) const CONFIG_BYTES: u64 = 16 << 20;
 pub(crate) const CONFIG_NESTING: usize = 64;
@@ -10,6 +10,11 @@ pub(crate) const GRAPH_TEXT_BYTES: u64 = 512 << 20;
 /// An archive may expand to this many bytes, or to `ARCHIVE_RATIO` times its size.
 pub(crate) const ARCHIVE_BYTES: u64 = 1 << 30;
 pub(crate) const ARCHIVE_RATIO: u64 = 100;
+pub(crate) const IMAGE_PIXELS: u64 = 250_000_000;
+/// For `--resize` and `--crop`.
+pub(crate) const IMAGE_SIDE: u32 = 8192;
+pub(crate) const TEXT_BYTES: u64 = 4 << 30;
+pub(crate) const TOKENS: usize = 1 << 20;
 
 /// How deep the brackets of JSON go, outside its strings and comments.
 pub(crate) fn json_nesting(text: &str) -> usize {

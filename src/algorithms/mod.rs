@@ -121,6 +121,8 @@ pub(crate) trait Algorithm: Send {
 pub(crate) struct Context<'a> {
     /// The method to compress.
     pub body: BlockId,
+    /// As it was written, to say where a fault is.
+    pub config: &'a serde_json::Value,
     /// The model before any algorithm changed it.
     pub reference: &'a Graph,
     pub calibration: Option<&'a Feed>,

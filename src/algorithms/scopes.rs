@@ -6,6 +6,7 @@ use crate::graph::Graph;
 use crate::runtime::InsertionPoint;
 use regex::Regex;
 use serde::{Deserialize, Serialize};
+use serde_json::Value as Json;
 use std::sync::LazyLock;
 
 /// Ends the name of the first of the two layers that one is split into. It is in that one's scopes.
@@ -70,13 +71,29 @@ pub(crate) fn require_matches<'a>(
         if !names.iter().any(|name| scope.matches(name)) {
             let nodes = graph.nodes().into_iter().map(|id| graph.node(id).name.as_str());
             return Err(Error::Config(format!(
-                "the scope `{}` matches no node (`tchpress inspect` lists the layers){}",
+                "{}: the scope `{}` matches no node (`tchpress inspect` lists the layers){}",
+                place_of(&scope.text, context.config).unwrap_or_default().trim_start_matches('.'),
                 scope.text,
                 suggestion(&scope.text, nodes)
             )));
         }
     }
     Ok(())
+}
+
+/// The path to the first string or key in `json` that is `text`.
+fn place_of(text: &str, json: &Json) -> Option<String> {
+    match json {
+        Json::Array(items) => items
+            .iter()
+            .enumerate()
+            .find_map(|(at, item)| Some(format!("[{at}]{}", place_of(text, item)?))),
+        Json::Object(entries) if entries.contains_key(text) => Some(String::new()),
+        Json::Object(entries) => {
+            entries.iter().find_map(|(key, item)| Some(format!(".{key}{}", place_of(text, item)?)))
+        }
+        _ => (json == text).then(String::new),
+    }
 }
 
 /// NNCF renames the classes that it wraps.

@@ -1,13 +1,29 @@
 //! What each command does. Each returns the text for stdout.
 
+use super::flags::Reading;
 use super::flags::{Bench, Command, Compress, Eval, Inputs, Inspect, Plan, Run};
 use super::{Result, Terminal, paths};
 use serde_json::Value as Json;
 use std::path::Path;
+use std::path::PathBuf;
 use tchpress::tch::IValue;
 use tchpress::{Benchmark, Config, Dataset, Model, Session, SessionBuilder};
+use tchpress::{DataOptions, EvaluationBuilder};
 
 const DEFAULT_RECIPE: &str = "int8";
+
+/// Passes a builder each value that a flag was given.
+trait With: Sized {
+    fn with<T>(
+        self,
+        values: impl IntoIterator<Item = T>,
+        set: impl FnMut(Self, T) -> Self,
+    ) -> Self {
+        values.into_iter().fold(self, set)
+    }
+}
+
+impl<T> With for T {}
 
 pub fn run(command: Command, terminal: &Terminal) -> Result<String> {
     match command {
@@ -20,42 +36,37 @@ pub fn run(command: Command, terminal: &Terminal) -> Result<String> {
 }
 
 fn compress(flags: &Compress, terminal: &Terminal) -> Result<String> {
-    let inputs = [&flags.plan.config, &flags.plan.inputs.data, &flags.val, &flags.train]
-        .into_iter()
-        .flatten();
+    let inputs = [
+        &flags.plan.config,
+        &flags.plan.inputs.data,
+        &flags.val,
+        &flags.train,
+        &flags.run.reading.tokenizer,
+    ]
+    .into_iter()
+    .flatten();
     paths::check_outputs(
         [&flags.out].into_iter().chain(&flags.report),
-        inputs.chain([&flags.model]),
+        inputs.chain([&flags.model]).chain(&flags.run.load_library),
     )?;
     let (config, model) = (flags.plan.config()?, flags.run.load(&flags.model)?);
     let model =
         flags.drop_method.iter().try_fold(model, |model, name| model.without_method(name))?;
-    let mut builder =
-        flags.plan.builder(&model, &config)?.seed(flags.seed).on_progress(terminal.progress());
-    if let Some(path) = &flags.val {
-        builder = builder.validation(Dataset::open(path)?);
-    }
-    if let Some(samples) = flags.batch_size {
-        builder = builder.batch_size(samples);
-    }
-    if let Some(path) = &flags.train {
-        builder = builder.training_data(Dataset::open(path)?);
-    }
-    if let Some(epochs) = flags.epochs {
-        builder = builder.epochs(epochs);
-    }
-    if let Some(folder) = &flags.checkpoint {
-        builder = builder.checkpoint(folder);
-    }
-    if let Some(metric) = &flags.scoring.metric {
-        builder = builder.metric(metric.clone());
-    }
-    if let Some(name) = &flags.scoring.output {
-        builder = builder.output(name);
-    }
-    if let Some(points) = flags.max_drop {
-        builder = builder.max_drop(points);
-    }
+    let open =
+        |path: &Option<PathBuf>| path.as_deref().map(|path| flags.run.open(path)).transpose();
+    let builder = flags
+        .plan
+        .builder(&model, &config, &flags.run)?
+        .seed(flags.seed)
+        .on_progress(terminal.progress())
+        .with(open(&flags.val)?, SessionBuilder::validation)
+        .with(open(&flags.train)?, SessionBuilder::training_data)
+        .with(flags.batch_size, SessionBuilder::batch_size)
+        .with(flags.epochs, SessionBuilder::epochs)
+        .with(&flags.checkpoint, SessionBuilder::checkpoint)
+        .with(flags.scoring.metric.clone(), SessionBuilder::metric)
+        .with(flags.scoring.output.as_deref(), SessionBuilder::output)
+        .with(flags.max_drop, SessionBuilder::max_drop);
     let compressed = builder.build()?.finish()?;
     // The model goes last, so that a failed run never replaces an earlier one.
     flags.report.iter().try_for_each(|path| compressed.summary().save(path))?;
@@ -66,26 +77,20 @@ fn compress(flags: &Compress, terminal: &Terminal) -> Result<String> {
 
 fn inspect(flags: &Inspect) -> Result<String> {
     let (config, model) = (flags.plan.config()?, flags.run.load(&flags.model)?);
-    let inspection = flags.plan.builder(&model, &config)?.inspect()?;
+    let inspection = flags.plan.builder(&model, &config, &flags.run)?.inspect()?;
     Ok(if flags.json { inspection.to_json() } else { inspection.to_string() })
 }
 
 fn eval(flags: &Eval, terminal: &Terminal) -> Result<String> {
     let model = flags.run.load(&flags.model)?;
     let reference = flags.against.as_ref().map(|path| flags.run.load(path)).transpose()?;
-    let mut builder = model.evaluate(Dataset::open(&flags.val)?).on_progress(terminal.progress());
-    if let Some(reference) = &reference {
-        builder = builder.against(reference);
-    }
-    if let Some(samples) = flags.batch_size {
-        builder = builder.batch_size(samples);
-    }
-    if let Some(metric) = &flags.scoring.metric {
-        builder = builder.metric(metric.clone());
-    }
-    if let Some(name) = &flags.scoring.output {
-        builder = builder.output(name);
-    }
+    let builder = model
+        .evaluate(flags.run.open(&flags.val)?)
+        .on_progress(terminal.progress())
+        .with(&reference, EvaluationBuilder::against)
+        .with(flags.batch_size, EvaluationBuilder::batch_size)
+        .with(flags.scoring.metric.clone(), EvaluationBuilder::metric)
+        .with(flags.scoring.output.as_deref(), EvaluationBuilder::output);
     let evaluation = builder.run()?;
     Ok(if flags.json { evaluation.to_json() } else { evaluation.to_string() })
 }
@@ -100,7 +105,7 @@ fn bench(flags: &Bench, terminal: &Terminal) -> Result<String> {
         builder = builder.data(example);
     }
     if let Some(path) = &flags.inputs.data {
-        builder = builder.data(Dataset::open(path)?);
+        builder = builder.data(flags.run.open(path)?);
     }
     let benchmark =
         sizes.into_iter().fold(builder, |builder, size| builder.batch_size(size)).run()?;
@@ -120,10 +125,15 @@ impl Plan {
         self.config.as_ref().map_or_else(recipe, Config::open)
     }
 
-    fn builder<'a>(&self, model: &'a Model, config: &Config) -> Result<SessionBuilder<'a>> {
+    fn builder<'a>(
+        &self,
+        model: &'a Model,
+        config: &Config,
+        run: &Run,
+    ) -> Result<SessionBuilder<'a>> {
         let builder = Session::builder(model, config).export(self.export);
         Ok(match (&self.inputs.data, self.inputs.example()?) {
-            (Some(path), _) => builder.calibration(Dataset::open(path)?),
+            (Some(path), _) => builder.calibration(run.open(path)?),
             (None, Some(example)) => builder.example(example),
             (None, None) => builder,
         })
@@ -137,6 +147,21 @@ impl Inputs {
 }
 
 impl Run {
+    fn open(&self, path: &Path) -> tchpress::Result<Dataset> {
+        let Reading { resize, crop, mean, std, tokenizer, max_length, text_column, label_column } =
+            &self.reading;
+        let options = DataOptions::default()
+            .with(*resize, DataOptions::resize)
+            .with(*crop, DataOptions::crop)
+            .with(mean.as_deref(), DataOptions::mean)
+            .with(std.as_deref(), DataOptions::std)
+            .with(tokenizer, DataOptions::tokenizer)
+            .with(*max_length, DataOptions::max_length)
+            .with(text_column.iter().map(String::as_str), DataOptions::text_column)
+            .with(label_column.as_deref(), DataOptions::label_column);
+        Dataset::open_with(path, &options)
+    }
+
     fn load(&self, path: &Path) -> Result<Model> {
         self.threads.into_iter().for_each(tchpress::tch::set_num_threads);
         self.load_library.iter().try_for_each(tchpress::load_library)?;

@@ -47,11 +47,11 @@ pub struct Compress {
     pub out: PathBuf,
     #[command(flatten)]
     pub plan: Plan,
-    /// Data to score the result on (safetensors)
-    #[arg(long, value_name = "FILE")]
+    /// Data to score the result on
+    #[arg(long, value_name = "PATH")]
     pub val: Option<PathBuf>,
-    /// Data to train on (safetensors): on its `labels`, or else to imitate the float model
-    #[arg(long, value_name = "FILE")]
+    /// Data to train on: on its `labels`, or else to imitate the float model
+    #[arg(long, value_name = "PATH")]
     pub train: Option<PathBuf>,
     /// How long to train [default: the config's, or 3]
     #[arg(long, value_name = "N", value_parser = positive(), requires = "train")]
@@ -97,8 +97,8 @@ pub struct Inspect {
 pub struct Eval {
     /// A TorchScript or .pt2 file
     pub model: PathBuf,
-    /// Data to score on (safetensors)
-    #[arg(long, value_name = "FILE")]
+    /// Data to score on
+    #[arg(long, value_name = "PATH")]
     pub val: PathBuf,
     /// A model whose outputs to compare with
     #[arg(long, value_name = "ORIGINAL")]
@@ -149,8 +149,8 @@ pub struct Plan {
 
 #[derive(Args)]
 pub struct Inputs {
-    /// Typical inputs (safetensors); `compress` calibrates on them
-    #[arg(long, value_name = "FILE")]
+    /// Typical inputs; `compress` calibrates on them
+    #[arg(long, value_name = "PATH")]
     pub data: Option<PathBuf>,
     /// An input's shape, where there is no data (repeatable)
     #[arg(long, value_name = "[NAME=]1x3x224x224[:f32]", conflicts_with = "data", value_parser = input_spec)]
@@ -184,6 +184,37 @@ pub struct Run {
     /// CPU threads [default: one per core]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(i32).range(1..=1024))]
     pub threads: Option<i32>,
+    #[command(flatten)]
+    pub reading: Reading,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Images and text")]
+pub struct Reading {
+    /// The length of an image's shorter side [default: 256 for a crop of 224]
+    #[arg(long, value_name = "PIXELS")]
+    pub resize: Option<u32>,
+    /// The square that is cut from its centre [default: 224]
+    #[arg(long, value_name = "PIXELS")]
+    pub crop: Option<u32>,
+    /// Taken off pixels from 0 to 1 [default: ImageNet's, unless the model normalises]
+    #[arg(long, value_name = "R,G,B", value_delimiter = ',', allow_hyphen_values = true)]
+    pub mean: Option<Vec<f64>>,
+    /// What they are then divided by
+    #[arg(long, value_name = "R,G,B", value_delimiter = ',')]
+    pub std: Option<Vec<f64>>,
+    /// The model's tokenizer.json, to read lines of text, JSON Lines, CSV or TSV
+    #[arg(long, value_name = "FILE")]
+    pub tokenizer: Option<PathBuf>,
+    /// The most tokens in a sample [default: the tokenizer's limit, or 512]
+    #[arg(long, value_name = "N", requires = "tokenizer", value_parser = positive())]
+    pub max_length: Option<usize>,
+    /// The column of text, by its header or number; twice for pairs [default: guessed and printed]
+    #[arg(long, value_name = "NAME", requires = "tokenizer")]
+    pub text_column: Vec<String>,
+    /// The column of labels
+    #[arg(long, value_name = "NAME", requires = "tokenizer")]
+    pub label_column: Option<String>,
 }
 
 fn positive() -> RangedU64ValueParser<usize> {

@@ -20,7 +20,12 @@ pub fn check_outputs<'a>(
             .filter(|_| !is_folder)
             .ok_or_else(|| fail("this is a folder; name a file"))?;
         let resolved = output.canonicalize().unwrap_or_else(|_| folder.join(name));
-        if taken.contains(&resolved) {
+        let is_ours = ["pt", "json", "html", "dot"]
+            .iter()
+            .any(|known| resolved.extension().is_some_and(|own| own == *known));
+        let is_in_data =
+            !is_ours && resolved.exists() && taken.iter().any(|input| resolved.starts_with(input));
+        if taken.contains(&resolved) || is_in_data {
             return Err(
                 fail("this run already reads or writes that file; choose another name").into()
             );

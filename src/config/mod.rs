@@ -15,7 +15,9 @@ use crate::algorithms::distillation::Distillation;
 use crate::algorithms::quantization::TargetDevice;
 use crate::algorithms::{Algorithm, OneOrMany};
 use crate::data::InputSpec;
+use crate::data::read_text;
 use crate::error::{Error, Result, suggestion};
+use crate::limits;
 use input_info::InputInfo;
 use sections::Section;
 use serde::Serialize;
@@ -57,9 +59,7 @@ impl Config {
     /// Reads a JSON file, which may have comments and trailing commas.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
-        let bytes = std::fs::read(path).map_err(|error| Error::file(path, error))?;
-        let text =
-            String::from_utf8(bytes).map_err(|_| Error::file(path, "this is not JSON in UTF-8"))?;
+        let text = read_text(path, limits::CONFIG_BYTES)?;
         text.parse().map_err(|error| Error::Config(format!("{}: {error}", path.display())))
     }
 
@@ -109,6 +109,12 @@ impl FromStr for Config {
 
     fn from_str(text: &str) -> Result<Self> {
         let text = text.trim_start_matches('\u{feff}');
+        let (bytes, levels) = (limits::CONFIG_BYTES, limits::CONFIG_NESTING);
+        if text.len() as u64 > bytes || limits::json_nesting(text) > levels {
+            return Err(Error::Config(format!(
+                "it is past the limit of {bytes} bytes or of {levels} levels of nesting"
+            )));
+        }
         let parsed = jsonc_parser::parse_to_serde_value::<Json>(text, &Default::default());
         let Json::Object(mut root) = parsed.map_err(|error| Error::Config(error.to_string()))?
         else {
@@ -126,9 +132,7 @@ impl FromStr for Config {
         let training: Json =
             TrainingOptions::KEYS.iter().filter_map(|key| root.shift_remove_entry(*key)).collect();
         let [input_info, target_device, compression] = ROOT_KEYS.map(|key| root.shift_remove(key));
-        if compression.is_none() {
-            refuse_misplaced_algorithm(root.keys().map(String::as_str))?;
-        }
+        root.keys().try_for_each(|key| refuse_slip(key, compression.is_some()))?;
         if !root.is_empty() {
             let keys: Vec<&str> = root.keys().map(String::as_str).collect();
             tracing::info!(
@@ -154,12 +158,20 @@ impl FromStr for Config {
     }
 }
 
-/// Other root keys are allowed, so such a slip would otherwise give an uncompressed copy.
-fn refuse_misplaced_algorithm<'a>(mut keys: impl Iterator<Item = &'a str>) -> Result<()> {
-    let is_slip =
-        |key: &&str| *key == "algorithm" || strsim::damerau_levenshtein(key, "compression") <= 2;
-    keys.find(is_slip).map_or(Ok(()), |key| {
-        Err(Error::Config(format!("`{key}` is not a root key; algorithms go under `compression`")))
+/// Other root keys are allowed, so a slip would otherwise pass unseen.
+fn refuse_slip(key: &str, has_algorithms: bool) -> Result<()> {
+    if key == "algorithm" && !has_algorithms {
+        return Err(Error::Config(
+            "`algorithm` is not a root key; algorithms go under `compression`".to_owned(),
+        ));
+    }
+    let is_near = |known: &&str| {
+        strsim::damerau_levenshtein(&key.to_lowercase(), known)
+            <= if known.len() > 8 { 2 } else { 1 }
+    };
+    let meant = ROOT_KEYS.into_iter().chain(TrainingOptions::KEYS).find(is_near);
+    meant.map_or(Ok(()), |known| {
+        Err(Error::Config(format!("`{key}` is not a root key; did you mean `{known}`?")))
     })
 }
 

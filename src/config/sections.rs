@@ -107,7 +107,11 @@ pub(super) fn read(compression: Json, target: Option<TargetDevice>) -> Result<Ve
     for (place, json) in entries {
         let mut entry = Entry { json, place, target };
         let Some(Json::String(name)) = entry.take("algorithm") else {
-            return Err(entry.fault("`algorithm` is missing".to_owned()));
+            let mut keys = entry.json.as_object().into_iter().flat_map(|own| own.keys());
+            let slip = keys.find(|key| strsim::damerau_levenshtein(key, "algorithm") <= 2);
+            return Err(entry.fault(slip.map_or("`algorithm` is missing".to_owned(), |key| {
+                format!("unknown key `{key}`; did you mean `algorithm`?")
+            })));
         };
         if sections.iter().any(|(known, _)| *known == name) {
             return Err(entry.fault(format!("`{name}` is listed twice")));

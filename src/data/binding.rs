@@ -10,6 +10,10 @@ pub(super) const LABELS: &str = "labels";
 
 pub(super) enum Binding {
     Column(usize),
+    /// A list with each of the column's rows, as detectors take their images.
+    Rows(usize),
+    /// A number from a column that is a scalar.
+    Number(usize, Type),
     Literal(Literal),
     Container(Type, Vec<Binding>),
 }
@@ -22,9 +26,8 @@ impl Binding {
         let inputs: Vec<usize> =
             (0..columns.len()).filter(|at| columns[*at].name != LABELS).collect();
         let bind = |(position, argument): (usize, &Argument)| {
-            let is_only =
-                required.len() == 1 && argument.default.is_none() && argument.ty == Type::Tensor;
-            let lone = (is_only && inputs.len() == 1).then(|| Self::Column(inputs[0]));
+            let is_only = required.len() == 1 && argument.default.is_none() && inputs.len() == 1;
+            let lone = is_only.then(|| Self::whole(inputs[0], &argument.ty, columns)).flatten();
             Self::find(&argument.name, &argument.ty, columns)
                 .or_else(|| Self::find(&positional_name(position), &argument.ty, columns))
                 .or(lone)
@@ -50,11 +53,25 @@ impl Binding {
         signature.arguments.iter().enumerate().map(bind).collect()
     }
 
+    fn whole(at: usize, ty: &Type, columns: &[Column]) -> Option<Self> {
+        match ty {
+            Type::Tensor => Some(Self::Column(at)),
+            Type::List(item) if **item == Type::Tensor => Some(Self::Rows(at)),
+            Type::Int | Type::Float | Type::Bool if columns[at].shape.is_empty() => {
+                Some(Self::Number(at, ty.clone()))
+            }
+            Type::Optional(inner) => Self::whole(at, inner, columns),
+            _ => None,
+        }
+    }
+
     fn find(name: &str, ty: &Type, columns: &[Column]) -> Option<Self> {
+        if let Some(at) = columns.iter().position(|column| column.name == name) {
+            return Self::whole(at, ty, columns);
+        }
         let child =
             |key: &dyn std::fmt::Display, ty| Self::find(&format!("{name}.{key}"), ty, columns);
         let items: Vec<Self> = match ty {
-            Type::Tensor => return columns.iter().position(|c| c.name == name).map(Self::Column),
             Type::Optional(inner) => return Self::find(name, inner, columns),
             Type::List(item) => (0..).map_while(|index| child(&index, item)).collect(),
             Type::Tuple { items, fields, .. } => {
@@ -83,7 +100,7 @@ impl Binding {
 
     pub fn uses(&self, column: usize) -> bool {
         match self {
-            Self::Column(own) => *own == column,
+            Self::Column(own) | Self::Rows(own) | Self::Number(own, _) => *own == column,
             Self::Literal(_) => false,
             Self::Container(_, items) => items.iter().any(|item| item.uses(column)),
         }
@@ -92,6 +109,11 @@ impl Binding {
     pub fn value(&self, read: &dyn Fn(usize) -> Result<Tensor>) -> Result<Value> {
         match self {
             Self::Column(column) => Ok(Value::from(&read(*column)?)),
+            Self::Rows(column) => Value::container(
+                &Type::list(Type::Tensor),
+                read(*column)?.f_unbind_copy(0)?.iter().map(Value::from).collect(),
+            ),
+            Self::Number(column, ty) => Value::from_tensor_as(&read(*column)?, ty),
             Self::Literal(literal) => literal.to_value(),
             Self::Container(ty, items) => Value::container(
                 ty,

@@ -1,7 +1,13 @@
 //! The public dataset type.
 
+use super::DataOptions;
+use super::InputSpec;
 use super::column::Column;
-use super::{InputSpec, safetensors_file};
+use super::folder::{self, Listing};
+use super::images::ImageFolder;
+use super::numpy::Unpacked;
+use super::part::Part;
+use super::text::Text;
 use crate::error::{Error, Result};
 use crate::libtorch::GivenCall;
 use std::path::Path;
@@ -17,28 +23,49 @@ pub struct Dataset {
 
 #[derive(Debug)]
 pub(super) enum Source {
-    /// Samples, which are cut into batches.
-    Columns(Vec<Column>),
-    /// Tensors that make one call, and have no axis of samples in common.
-    OneCall(Vec<Column>),
+    Parts(Vec<Part>),
+    Images(ImageFolder),
+    Text(Text),
     Calls(Vec<GivenCall>),
 }
 
-impl Source {
-    pub fn columns(&self) -> &[Column] {
-        match self {
-            Self::Columns(columns) | Self::OneCall(columns) => columns,
-            Self::Calls(_) => &[],
-        }
-    }
-}
-
 impl Dataset {
-    /// Opens a safetensors file laid out as for [`Self::from_tensors`]. Samples are read as they
-    /// are needed.
+    /// Opens a safetensors, `.npz` or `.npy` file laid out as for [`Self::from_tensors`], a folder of
+    /// those, or a folder of images. Samples are read as they are needed.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
-        let path = path.as_ref();
-        Self::from_columns(path.display().to_string(), safetensors_file::read_columns(path)?)
+        Self::open_with(path, &DataOptions::default())
+    }
+
+    /// Like [`Self::open`], with settings for images. With a tokenizer, it also opens plain lines of
+    /// text, JSON Lines, CSV and TSV.
+    pub fn open_with(path: impl AsRef<Path>, options: &DataOptions) -> Result<Self> {
+        let (path, mut unpacked) = (path.as_ref(), Unpacked::default());
+        let origin = path.display().to_string();
+        let listing = match options.tokenizer {
+            _ if path.is_dir() => folder::list(path, options.tokenizer.is_some())?,
+            Some(_) if !folder::holds_tensors(path) => Listing::Text(vec![path.to_owned()]),
+            _ => Listing::Tensors(vec![path.to_owned()]),
+        };
+        let source = match (listing, &options.tokenizer) {
+            (Listing::Images(files), _) => Source::Images(ImageFolder::open(path, files, options)?),
+            (Listing::Text(files), Some(tokenizer)) => {
+                Source::Text(Text::open(&origin, &files, tokenizer, options)?)
+            }
+            (Listing::Tensors(files) | Listing::Text(files), _) => Source::Parts(
+                files.iter().map(|file| Part::open(file, &mut unpacked)).collect::<Result<_>>()?,
+            ),
+        };
+        if options.has_image_settings() && !matches!(source, Source::Images(_)) {
+            tracing::warn!(
+                "{origin} holds no images, so --resize, --crop, --mean and --std have no effect on it"
+            );
+        }
+        if options.has_text_settings() && !matches!(source, Source::Text(_)) {
+            tracing::warn!(
+                "{origin} holds no text, so --tokenizer and its settings have no effect on it"
+            );
+        }
+        Ok(Self { origin, source })
     }
 
     /// One tensor per argument of the model, by name, with samples along axis 0, and optionally
@@ -76,36 +103,20 @@ impl Dataset {
             .enumerate()
             .map(|(position, spec)| spec.fill(position))
             .collect::<Result<_>>()?;
-        if columns.windows(2).any(|pair| pair[0].len() != pair[1].len()) {
-            return Ok(Self { origin, source: Source::OneCall(columns) });
-        }
+
         Self::from_columns(origin, columns)
     }
 
     fn from_columns(origin: String, columns: Vec<Column>) -> Result<Self> {
-        let fail = |reason: String| Err(Error::Data(format!("{origin}: {reason}")));
-        let Some(first) = columns.first() else { return fail("it holds no tensors".to_owned()) };
-        for column in &columns {
-            let Column { name, shape, .. } = column;
-            if shape.is_empty() {
-                return fail(format!("`{name}` is a scalar, but samples must lie along axis 0"));
-            }
-            if shape.contains(&0) {
-                return fail(format!("`{name}` is empty: its shape is {shape:?}"));
-            }
-            if column.len() != first.len() {
-                let (other, here, there) = (&first.name, column.len(), first.len());
-                return fail(format!("`{name}` has {here} samples, but `{other}` has {there}"));
-            }
-        }
-        Ok(Self { origin, source: Source::Columns(columns) })
+        Ok(Self { source: Source::Parts(vec![Part::new(origin.clone(), columns)?]), origin })
     }
 
     /// The number of samples, or of calls for a dataset made of calls.
     pub fn sample_count(&self) -> usize {
         match &self.source {
-            Source::Columns(columns) => columns.first().map_or(0, Column::len),
-            Source::OneCall(_) => 1,
+            Source::Parts(parts) => parts.iter().map(|part| part.rows().unwrap_or(1)).sum(),
+            Source::Images(images) => images.files.len(),
+            Source::Text(text) => text.tokens.count(),
             Source::Calls(calls) => calls.len(),
         }
     }

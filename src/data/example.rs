@@ -46,12 +46,13 @@ impl InputSpec {
         let count = count.ok_or_else(|| {
             Error::Data(format!("input {self} must have between 1 and {MAX_ELEMENTS} elements"))
         })?;
-        let is_float =
-            matches!(self.kind, Kind::Float | Kind::Double | Kind::Half | Kind::BFloat16);
+
         let options = (Kind::Double, Device::Cpu);
         let values = match self.filler {
             // A chirp looks like noise, and leaves the caller's random state alone.
-            None if is_float => Tensor::f_arange(count, options)?.f_square()?.f_sin()?,
+            None if super::column::is_float(self.kind) => {
+                Tensor::f_arange(count, options)?.f_square()?.f_sin()?
+            }
             filler => Tensor::f_full([count], filler.unwrap_or(1.0), options)?,
         };
         let name = self.name.clone().unwrap_or_else(|| positional_name(position));

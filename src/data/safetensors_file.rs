@@ -1,12 +1,14 @@
 //! The header of a safetensors file, as columns.
 
+use super::Fault;
 use super::column::{Column, Storage};
-use crate::error::{Error, Result};
+use super::column::{Extent, Place};
+use crate::error::Result;
 use safetensors::tensor::{Dtype, Metadata};
 use std::fs::File;
 use std::io::Read;
 use std::path::Path;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use tch::Kind;
 
 /// The format's own limit.
@@ -25,26 +27,21 @@ pub(crate) const SAFETENSORS_KINDS: [(Kind, Dtype); 10] = [
     (Kind::Double, Dtype::F64),
 ];
 
-pub(super) fn read_columns(path: &Path) -> Result<Vec<Column>> {
-    read(path).map_err(|reason| Error::file(path, reason))
-}
-
-fn read(path: &Path) -> Result<Vec<Column>, Box<dyn std::error::Error>> {
+pub(super) fn read(path: &Path) -> Result<Vec<Column>, Fault> {
     let mut file = File::open(path)?;
-    if file.metadata()?.is_dir() {
-        return Err("this is a folder, not a safetensors file".into());
-    }
+
     let file_bytes = file.metadata()?.len();
-    if file_bytes == 0 {
-        return Err("the file is empty".into());
-    }
-    let foreign = "this is not a safetensors file; write one with safetensors.torch.save_file";
+
+    let foreign = "this is not a safetensors, .npz or .npy file; text needs --tokenizer";
     let truncated = "the file is truncated; copy or save it again";
     let mut length = [0; 8];
     file.read_exact(&mut length).map_err(|_| foreign)?;
     let header_bytes = u64::from_le_bytes(length);
     if header_bytes > MAX_HEADER_BYTES {
         return Err(foreign.into());
+    }
+    if header_bytes > file_bytes {
+        return Err(truncated.into());
     }
     let mut header = vec![0; header_bytes as usize];
     file.read_exact(&mut header).map_err(|_| truncated)?;
@@ -55,7 +52,7 @@ fn read(path: &Path) -> Result<Vec<Column>, Box<dyn std::error::Error>> {
         return Err(truncated.into());
     }
 
-    let file = Arc::new(Mutex::new(file));
+    let place = Place::Path(Arc::new(std::path::absolute(path)?));
     let mut columns = Vec::new();
     for (name, info) in metadata.tensors() {
         let (kind, _) = SAFETENSORS_KINDS
@@ -63,8 +60,12 @@ fn read(path: &Path) -> Result<Vec<Column>, Box<dyn std::error::Error>> {
             .find(|(_, dtype)| *dtype == info.dtype)
             .ok_or_else(|| format!("`{name}` has the unsupported type {:?}", info.dtype))?;
         let shape = info.shape.iter().map(|size| i64::try_from(*size)).collect::<Result<_, _>>()?;
-        let storage =
-            Storage::File { file: file.clone(), offset: start + info.data_offsets.0 as u64 };
+        let storage = Storage::File(Extent {
+            place: place.clone(),
+            offset: start + info.data_offsets.0 as u64,
+            is_big_endian: false,
+            unsigned_mask: None,
+        });
         columns.push(Column { name, shape, kind, storage });
     }
     columns.sort_by(|a, b| a.name.cmp(&b.name));

@@ -7,6 +7,7 @@ use super::Store;
 use crate::encoding::{Fragment, Term};
 use crate::error::{Error, Result};
 use crate::graph::{BlockId, Graph, NodeId, Operand, OutPort};
+use crate::libtorch::identifier;
 use crate::libtorch::{
     Argument, Attribute, Literal, ModuleSource, ScriptBlock, Signature, Statement, Type, Value,
     Variable,
@@ -55,7 +56,7 @@ pub(super) fn emit(graph: &Graph, store: Store, follows_device: bool) -> Result<
         is_buffer: false,
     });
     Ok(ModuleSource {
-        class_name: graph.class_name.clone(),
+        class_name: identifier(&graph.class_name),
         attributes,
         methods,
         extra_files: graph.extra_files.clone(),

@@ -1,7 +1,11 @@
 //! Writing a file so that it appears whole or not at all.
 
 use crate::error::{Error, Result};
+use rustix::fs::{AtFlags, CWD, Mode, OFlags, linkat, open};
+use std::fs::File;
 use std::io::{self, Write};
+use std::io::{Read, Seek};
+use std::os::fd::AsRawFd;
 use std::path::Path;
 
 /// An existing file at `path` is replaced only once the new one has been written and read back.
@@ -29,17 +33,33 @@ fn write(path: &Path, bytes: &[u8]) -> io::Result<()> {
         return Err(io::Error::other("it exists and is not a plain file"));
     }
     let folder = path.parent().filter(|folder| *folder != Path::new("")).unwrap_or(Path::new("."));
+    let fill = |mut file: &File| {
+        existing.iter().try_for_each(|existing| file.set_permissions(existing.permissions()))?;
+        file.write_all(bytes)?;
+        file.sync_all()?;
+        file.rewind()?;
+        let mut read = Vec::new();
+        file.read_to_end(&mut read)?;
+        if read == bytes { Ok(()) } else { Err(io::Error::other("it reads back differently")) }
+    };
+    let prefix = temporary_prefix(&path);
+    let mut named = tempfile::Builder::new();
+    named.prefix(&prefix);
+    // A file that has no name until it is whole leaves nothing behind, even on SIGKILL.
+    if let Ok(file) =
+        open(folder, OFlags::TMPFILE | OFlags::RDWR | OFlags::CLOEXEC, Mode::from(0o666))
+            .map(File::from)
+    {
+        fill(&file)?;
+        let own = format!("/proc/self/fd/{}", file.as_raw_fd());
+        if let Ok(whole) =
+            named.make_in(folder, |name| Ok(linkat(CWD, &own, CWD, name, AtFlags::SYMLINK_FOLLOW)?))
+        {
+            return whole.persist(&path).map_err(|error| error.error);
+        }
+    }
     // Created like any other file, where tempfile would make it private.
-    let create = |path: &Path| std::fs::File::create_new(path);
-    let mut file =
-        tempfile::Builder::new().prefix(&temporary_prefix(&path)).make_in(folder, create)?;
-    if let Some(existing) = existing {
-        file.as_file().set_permissions(existing.permissions())?;
-    }
-    file.write_all(bytes)?;
-    file.as_file().sync_all()?;
-    if std::fs::read(file.path())? != bytes {
-        return Err(io::Error::other("it reads back differently"));
-    }
+    let file = named.make_in(folder, |name| File::create_new(name))?;
+    fill(file.as_file())?;
     file.persist(&path).map(drop).map_err(|error| error.error)
 }

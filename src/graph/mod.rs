@@ -230,6 +230,17 @@ impl Graph {
         (0..self.weights.len()).map(WeightId).filter(|id| !self.weight_readers(*id).is_empty())
     }
 
+    /// The type of the first weight that is a matrix of floats.
+    pub fn float_kind(&self) -> tch::Kind {
+        let kind = |id| match &self.weight(id).encoding {
+            Encoding::Dense(values) if values.dim() > 1 && values.f_is_floating_point().ok()? => {
+                values.f_kind().ok()
+            }
+            _ => None,
+        };
+        self.weight_ids().find_map(kind).unwrap_or(tch::Kind::Float)
+    }
+
     /// Where the weights are.
     pub fn device(&self) -> tch::Device {
         self.weight_ids()

@@ -13,6 +13,7 @@ mod guess;
 mod mode;
 mod mutation;
 mod normalize;
+mod pixels;
 mod pt2;
 mod torchscript;
 mod widen;
@@ -22,6 +23,7 @@ pub(crate) use examples::record_call;
 pub(crate) use examples::{EXAMPLE_BATCH_SIZE, record_examples};
 pub(crate) use file::{ModelFile, open};
 pub(crate) use guess::likely_inputs;
+pub(crate) use pixels::{raw_pixels, takes_grey};
 pub(crate) use widen::{narrow_weights, widen};
 
 use crate::data::Feed;

@@ -63,6 +63,20 @@ impl Value {
         Self::container(ty, items?)
     }
 
+    /// The tensor's values as a number, or as nested lists of numbers.
+    pub fn from_tensor_as(tensor: &Tensor, ty: &Type) -> Result<Self> {
+        Ok(match ty {
+            Type::List(item) => {
+                let rows =
+                    tensor.f_unbind(0)?.into_iter().map(|row| Self::from_tensor_as(&row, item));
+                Self::container(ty, rows.collect::<Result<_>>()?)?
+            }
+            Type::Float => tensor.f_double_value(&[])?.into(),
+            Type::Bool => (tensor.f_int64_value(&[])? != 0).into(),
+            _ => tensor.f_int64_value(&[])?.into(),
+        })
+    }
+
     pub fn to_ivalue(&self) -> Result<IValue> {
         Ok(match self.tag() {
             Tag::None => IValue::None,

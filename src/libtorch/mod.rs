@@ -3,6 +3,7 @@
 
 mod convert;
 mod ffi;
+mod identifier;
 mod literal;
 mod memory;
 mod module;
@@ -12,6 +13,7 @@ mod types;
 mod value;
 
 pub(crate) use convert::GivenCall;
+pub(crate) use identifier::identifier;
 pub(crate) use literal::Literal;
 pub(crate) use memory::KeepMemory;
 pub(crate) use module::{Attribute, ExtraFiles, GRAPH_FILE, Module, ModuleSource, Signature};

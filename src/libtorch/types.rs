@@ -61,10 +61,6 @@ impl Type {
         }
     }
 
-    pub fn tuple(items: Vec<Self>) -> Self {
-        Self::Tuple { items, name: String::new(), fields: Vec::new() }
-    }
-
     /// Whether a file that we write can name it.
     pub fn can_be_written(&self) -> bool {
         !matches!(self, Self::Other(_)) && self.parts().1.iter().all(|inner| inner.can_be_written())

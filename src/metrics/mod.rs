@@ -12,4 +12,4 @@ pub use metric::{Metric, Scorer};
 pub(crate) use metric::{Score, Scoring, Unit};
 pub(crate) use noise::{EXACT_DB, Noise};
 pub(crate) use output::{choose_output, is_vocabulary};
-pub(crate) use scores::{IGNORED_LABEL, Scores, are_probabilities, checked_labels};
+pub(crate) use scores::{Scores, are_probabilities, checked_labels};

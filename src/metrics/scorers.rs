@@ -1,7 +1,8 @@
 //! The metrics that are built in. Where there are no labels, the reference's answers stand in.
 
 use super::scores::{Mean, are_classes_of, are_probabilities, checked_labels, hits};
-use super::{IGNORED_LABEL, Noise, Scorer};
+use super::{Noise, Scorer};
+use crate::data::IGNORED_LABEL;
 use crate::error::{Error, Result};
 use tch::{Device, Kind, Reduction, Tensor};
 

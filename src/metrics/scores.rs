@@ -2,11 +2,9 @@
 
 use super::Noise;
 use super::is_vocabulary;
+use crate::data::IGNORED_LABEL;
 use crate::error::{Error, Result};
 use tch::{Device, Kind, Tensor};
-
-/// PyTorch's label for a position that is not scored.
-pub(crate) const IGNORED_LABEL: i64 = -100;
 
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Mean {

@@ -4,7 +4,6 @@ use super::{Hooks, InsertionPoint};
 use crate::encoding::fresh_copy;
 use crate::error::{Error, Result};
 use crate::graph::{BlockId, Graph, InPort, NodeId, Operand, OutPort, WeightId};
-use crate::libtorch::Type;
 use crate::libtorch::{Literal, Value};
 use crate::ops::Kind;
 use std::collections::HashMap;
@@ -217,7 +216,7 @@ impl<'a> Executor<'a> {
             (Kind::Unpack, _) => inputs[0].items(),
             (Kind::ToList, _) => inputs[0]
                 .tensor()
-                .and_then(|tensor| to_list(&tensor, &node.outputs[0].ty))
+                .and_then(|tensor| Value::from_tensor_as(&tensor, &node.outputs[0].ty))
                 .map(|all| vec![all]),
             _ => Err(Error::internal(format!("{} cannot be run", node.op.name()))),
         };
@@ -231,16 +230,4 @@ impl<'a> Executor<'a> {
         }
         Ok(outputs)
     }
-}
-
-fn to_list(tensor: &Tensor, ty: &Type) -> Result<Value> {
-    Ok(match ty {
-        Type::List(item) => {
-            let rows = tensor.f_unbind(0)?.into_iter().map(|row| to_list(&row, item));
-            Value::container(ty, rows.collect::<Result<_>>()?)?
-        }
-        Type::Float => tensor.f_double_value(&[])?.into(),
-        Type::Bool => (tensor.f_int64_value(&[])? != 0).into(),
-        _ => tensor.f_int64_value(&[])?.into(),
-    })
 }

@@ -254,6 +254,7 @@ impl<'a> SessionBuilder<'a> {
             algorithms: constraints::around(algorithms),
             narrow_kind,
             released: Vec::new(),
+            config: self.config.as_written().clone(),
             judge: self.judge,
             max_drop: self.max_drop,
             precise: None,

@@ -6,7 +6,8 @@ use crate::error::{Error, Result};
 
 const TRAINING_BATCH_SIZE: usize = 64;
 /// Without calibration data, this many training samples stand in.
-const BORROWED_SAMPLES: usize = 2048;
+const BORROWED_SAMPLES: usize = 512;
+const UNSHUFFLED_SAMPLES: usize = 256;
 
 pub(super) struct Feeds {
     pub calibration: Option<Feed>,
@@ -27,6 +28,14 @@ impl Feeds {
             |data: Option<Dataset>| data.map(|data| model.feed(data, batch_size)).transpose();
         let (mut calibration, mut validation) =
             (feed(builder.calibration.take())?, feed(builder.validation.take())?);
+        // A part of the data may have to do, and files are often sorted by class.
+        calibration = calibration.map(|feed| {
+            if feed.sample_count() > UNSHUFFLED_SAMPLES {
+                feed.shuffled(builder.seed)
+            } else {
+                feed
+            }
+        });
         let size = batch_size.unwrap_or(TRAINING_BATCH_SIZE);
         let training = feed(builder.training_data.take())?.map(|feed| feed.in_batches_of(size));
         if let Some(training) = &training {

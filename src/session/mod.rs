@@ -61,6 +61,7 @@ pub struct Session {
     /// The 16-bit type of the model's weights, which the graph has widened.
     narrow_kind: Option<tch::Kind>,
     algorithms: Vec<Box<dyn Algorithm>>,
+    config: serde_json::Value,
     /// The names of the algorithms that were stripped in training.
     released: Vec<String>,
     metadata: Metadata,
@@ -157,6 +158,7 @@ impl Session {
     fn context(&self) -> Context<'_> {
         Context {
             body: self.method.body,
+            config: &self.config,
             reference: &self.reference,
             calibration: self.feeds.calibration.as_ref(),
             example: self.feeds.example().ok(),

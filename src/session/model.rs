@@ -2,6 +2,7 @@
 
 use crate::data::InputSpec;
 use crate::data::{Dataset, Feed};
+use crate::data::{ImageNeeds, Target};
 use crate::error::suggestion;
 use crate::error::{Error, Result};
 use crate::export::{self};
@@ -16,6 +17,7 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 use tch::Device;
 use tch::IValue;
+use tch::Kind;
 
 /// A TorchScript or `torch.export` model. Compressing it never changes it.
 pub struct Model {
@@ -147,7 +149,56 @@ impl Model {
     }
 
     pub(super) fn feed(&self, dataset: Dataset, batch_size: Option<usize>) -> Result<Feed> {
-        Feed::new(dataset, &self.module, &self.bound_signature()?, self.device, batch_size)
+        let signature = &self.bound_signature()?;
+        let example = self
+            .examples
+            .get(&self.method)
+            .and_then(|all| all.first())
+            .map_or(&[][..], |first| &first.shape);
+        let floats = self.graph.as_ref().map_or(Kind::Float, Graph::float_kind);
+        let images = |side_for: &dyn Fn(ImageNeeds) -> u32| {
+            let side = if let [_, _, height, width] = example {
+                u32::try_from(*height).ok().filter(|_| height == width)
+            } else {
+                None
+            };
+            let mut needs = ImageNeeds { side, ..ImageNeeds::default() };
+            if let Some((graph, method)) = self
+                .graph
+                .as_ref()
+                .ok()
+                .and_then(|graph| Some((graph, graph.method(&self.method).ok()?)))
+            {
+                let (method, side) = (
+                    Method { signature: signature.clone(), body: method.body },
+                    side_for(needs).into(),
+                );
+                needs.is_grey = import::takes_grey(graph, &method);
+                needs.raw = import::raw_pixels(
+                    graph,
+                    &method,
+                    [if needs.is_grey { 1 } else { 3 }, side, side],
+                    (floats, self.device),
+                );
+            }
+            needs
+        };
+        let example_batch_size = example
+            .first()
+            .and_then(|size| usize::try_from(*size).ok())
+            .filter(|size| (1..=4096).contains(size));
+        Feed::new(
+            dataset,
+            &Target {
+                module: &self.module,
+                signature,
+                device: self.device,
+                floats,
+                example_batch_size,
+                images: &images,
+            },
+            batch_size,
+        )
     }
 
     /// Made-up inputs of the first likely shape on which the model runs.

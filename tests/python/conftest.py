@@ -33,7 +33,9 @@ class Press:
             torch.jit.trace(model, example, strict=False).save(self.folder / "model.pt")
         else:
             script = torch.jit.script(model)
-            (torch.jit.freeze(script) if form == "frozen" else script).save(self.folder / "model.pt")
+            (torch.jit.freeze(script) if form == "frozen" else script).save(
+                self.folder / "model.pt"
+            )
         x = sample(samples)
         items = x.items() if isinstance(x, dict) else enumerate(x)
         columns = {"x": x} if torch.is_tensor(x) else {f"x.{key}": t for key, t in items}
@@ -55,7 +57,7 @@ class Press:
 
     def run(self, *flags, status=0):
         command = [BINARY, *map(str, flags)]
-        done = subprocess.run(command, cwd=self.folder, text=True, capture_output=True)
+        done = subprocess.run(command, cwd=self.folder, text=True, capture_output=True, timeout=120)
         assert done.returncode == status, done.stderr
         self.stderr = done.stderr
         return done.stdout

@@ -11,7 +11,6 @@ from torch import Tensor, nn
 from torch.nn.utils.parametrizations import weight_norm
 
 
-
 class Product(nn.Module):
     def __init__(self, multiply):
         super().__init__()

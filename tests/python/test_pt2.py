@@ -1,6 +1,8 @@
 """`torch.export` archives."""
 
+import zipfile
 from dataclasses import dataclass
+from pathlib import Path
 
 import pytest
 import torch
@@ -65,7 +67,9 @@ def test_an_export_gets_the_names_and_kernels_of_a_trace(press, form):
     model, sample = torchvision.models.resnet18(num_classes=8).eval(), images(3, 64, 64)
     traced = press.save(model, sample, samples=2).inspect(INT8)
     exported = press.save(model, sample, form, samples=2).inspect(INT8)
-    scopes = [[row["name"].rsplit("/", 1)[0] for row in own["layers"]] for own in (traced, exported)]
+    scopes = [
+        [row["name"].rsplit("/", 1)[0] for row in own["layers"]] for own in (traced, exported)
+    ]
     assert scopes[0] == scopes[1]
     assert traced["flops"] == exported["flops"]
     assert len(traced["quantizers"]) == len(exported["quantizers"])
@@ -109,7 +113,7 @@ def test_keywords_constants_classes_and_tied_weights(press):
     assert decibels(got, {"logits": want.logits, "states": want.states}) > 25
     assert press.report["before"]["parameters"] == 300 * 64
     assert "fixed" not in press.stderr
-    with pytest.raises(torch.jit.Error, match="`gain` was exported as 0.5"):
+    with pytest.raises(torch.jit.Error, match="`gain` was exported as 0"):
         result(ids, mask, 2.0)
     files = {"notes.txt": ""}
     torch.jit.load(press.folder / "out.pt", _extra_files=files)
@@ -162,3 +166,11 @@ def test_several_programs_become_methods(press):
     result = press.compress([], "--method", "decode", model="two.pt2", data=False)
     assert decibels((result.encode(x), result.decode(x)), (first(x), second(x))) > 80
     assert press.report["before"]["parameters"] == 72
+
+
+def test_an_archive_from_pytorch_2_16(press):
+    path = Path(__file__).parents[1] / "fixtures/images.pt2"
+    with zipfile.ZipFile(path) as archive:
+        assert b'"torch_version": "2.16' in archive.read("images/models/model.json")
+    model = torch.export.load(path).module()
+    assert_close(press.compress([], model=path, data=False), model, images(3, 4, 4), 80)

@@ -129,7 +129,7 @@ class Codec(nn.Module):
         return self.up(z)[:, :width] * (1.0 if scale is None else scale)
 
     def forward(self, x):
-        return self.decode(self.encode(x), 64)
+        return self.decode(self.encode(x), 64, None)
 
 
 def test_methods_share_one_table_and_extra_files_survive(press):
@@ -168,7 +168,9 @@ def test_a_model_scripted_in_training_mode_is_switched_to_eval(press):
 
 @pytest.mark.parametrize("form", ["traced", "scripted", "pt2"])
 def test_a_norm_written_as_arithmetic_is_folded(press, form):
-    model = nn.Sequential(nn.Conv2d(3, 8, 3), torchvision.ops.FrozenBatchNorm2d(8), nn.ReLU()).eval()
+    model = nn.Sequential(
+        nn.Conv2d(3, 8, 3), torchvision.ops.FrozenBatchNorm2d(8), nn.ReLU()
+    ).eval()
     for buffer in model[1].buffers():
         buffer.uniform_(0.5, 2)
     result = press.save(model, images(3, 8, 8), form).compress([], "--export", "portable")

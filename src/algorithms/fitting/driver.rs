@@ -9,6 +9,9 @@ use std::collections::HashMap;
 use tch::Tensor;
 
 const CACHE_BYTES: usize = 768 << 20;
+/// Samples past these join only where they are small, so that more data takes no more memory.
+const FULL_SAMPLES: usize = 256;
+const SMALL_CACHE_BYTES: usize = 128 << 20;
 
 /// Each batch runs once through the model, however many nodes are fitted. A batch joins when the
 /// cache has room for it from there to the end. So early layers, whose activations are large and
@@ -17,6 +20,7 @@ pub(crate) struct Driver<'a> {
     context: &'a Context<'a>,
     feed: &'a Feed,
     batches: Vec<Batch>,
+    full_batches: usize,
     /// The most bytes that one run takes from each stop on, if paused before stops and if after.
     peaks: HashMap<NodeId, [usize; 2]>,
     runs: Vec<Frame>,
@@ -48,21 +52,29 @@ impl<'a> Driver<'a> {
             peak = [size[0].max(peak[0]), size[1].max(peak[1])];
             peaks.insert(*stop, peak);
         }
-        Ok(Self { context, feed, batches, peaks, runs: Vec::new(), reference: None })
+        Ok(Self {
+            context,
+            feed,
+            batches,
+            full_batches: feed.batches(FULL_SAMPLES).len(),
+            peaks,
+            runs: Vec::new(),
+            reference: None,
+        })
     }
 
     /// Also runs `reference`, for what each stop should give.
     pub fn with_targets(self, reference: &'a Graph) -> Self {
-        Self { reference: Some((reference, Vec::new())), ..self }
+        Self { reference: Some((reference, Vec::new())), full_batches: self.batches.len(), ..self }
     }
 
     pub fn batches_at(&self, stop: NodeId) -> usize {
         let bytes =
             |[before, after]: &[usize; 2]| before + self.reference.as_ref().map_or(0, |_| *after);
-        self.peaks
-            .get(&stop)
-            .map_or(1, |peak| CACHE_BYTES / bytes(peak))
-            .clamp(1, self.batches.len())
+        let fitting = |peak| {
+            (CACHE_BYTES / bytes(peak)).min(self.full_batches).max(SMALL_CACHE_BYTES / bytes(peak))
+        };
+        self.peaks.get(&stop).map_or(1, fitting).clamp(1, self.batches.len())
     }
 
     /// Shows `visit` what `port` reads in each batch, and with targets, what its node gives in

@@ -26,6 +26,12 @@ pub(super) fn calibrate(
         "quantizing activations",
         "use --export portable, which quantizes weights only",
     )?;
+    if samples < feed.sample_count() {
+        tracing::info!(
+            "ranges are set from {samples} of the {} samples; `initializer.range.num_init_samples` takes more",
+            feed.sample_count()
+        );
+    }
     let new_observer = |q: &ActivationQuantizer| {
         RefCell::new(Observer::new(q.format, q.range.clone(), q.channel_axis))
     };

@@ -5,9 +5,10 @@ use super::schema::{
     Argument as Given, Body, GraphModule, InputSpec as Source, OutputSpec, Size, kind_of,
 };
 use super::tensors::Stored;
-use super::tree::{Shape, Tree, identifier};
+use super::tree::{Shape, Tree};
 use crate::data::{Fault, InputSpec};
 use crate::graph::{Method, Node, Operand};
+use crate::libtorch::identifier;
 use crate::libtorch::{Argument, Literal, Signature, Type};
 use crate::ops::Op;
 

@@ -12,6 +12,7 @@ mod tree;
 use super::builder::Builder;
 use crate::data::{Fault, InputSpec};
 use crate::graph::{BlockId, Graph, Operand};
+use crate::libtorch::identifier;
 use schema::{Exported, Header, Version};
 use std::collections::HashMap;
 
@@ -73,7 +74,7 @@ pub(super) fn read(names: &[&str], files: Files) -> Result<Program, Fault> {
             builder.graph.class_name = scopes::class_name(&module.graph);
         }
         let (stored, block) = (store.read(name, names, files)?, builder.graph.add_block());
-        let method = if name == "model" { "forward".to_owned() } else { tree::identifier(name) };
+        let method = if name == "model" { "forward".to_owned() } else { identifier(name) };
         let reader =
             Reader { builder: &mut builder, block, values: HashMap::new(), scope: String::new() };
         examples.insert(method.clone(), reader.method(method, &module, &stored)?);

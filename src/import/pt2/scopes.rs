@@ -14,8 +14,7 @@ fn modules(stack: &str) -> impl Iterator<Item = (&str, &str)> {
 
 pub(super) fn class_name(body: &Body) -> String {
     let mut all = body.nodes.iter().flat_map(|node| modules(&node.metadata.nn_module_stack));
-    all.find(|(path, _)| path.is_empty())
-        .map_or("Model".to_owned(), |(_, class)| super::tree::identifier(class))
+    all.find(|(path, _)| path.is_empty()).map_or("Model".to_owned(), |(_, class)| class.to_owned())
 }
 
 /// Nothing if the stack is empty.

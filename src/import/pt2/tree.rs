@@ -2,13 +2,11 @@
 
 use super::schema::TupleFields;
 use crate::data::Fault;
+use crate::libtorch::identifier;
 use crate::libtorch::{Literal, Type};
 use serde::Deserialize;
 use serde_json::Value as Json;
 use std::collections::HashMap;
-
-const KEYWORDS: &str = "False None NoneType True and as assert break class continue def del elif else for from global \
-    if import in is not or pass raise return self while with";
 
 pub(super) struct Tree {
     pub shape: Shape,
@@ -102,12 +100,4 @@ impl Tree {
             Shape::List | Shape::Leaf => Type::list(item),
         }
     }
-}
-
-/// The nearest name that TorchScript's source can have.
-pub(super) fn identifier(name: &str) -> String {
-    let plain = name.replace(|c: char| !c.is_ascii_alphanumeric(), "_");
-    let is_fit = plain.starts_with(|c: char| !c.is_ascii_digit())
-        && !KEYWORDS.split_whitespace().any(|word| word == plain);
-    if is_fit { plain } else { format!("_{plain}") }
 }

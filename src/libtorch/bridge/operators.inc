@@ -55,6 +55,8 @@ IValue* tp_call_operator(const IValue* request) {
 // path -> None. The library registers its operators as it is loaded.
 IValue* tp_load_library(const IValue* path) {
   return guarded([&] {
+    // The linker drops these, as no symbol refers to them, and such a library cannot find them alone.
+    for (const char* name : {"libtorch.so", "libtorch_global_deps.so"}) dlopen(name, RTLD_LAZY | RTLD_LOCAL);
     TORCH_CHECK(dlopen(path->toStringRef().c_str(), RTLD_LAZY | RTLD_LOCAL), dlerror());
     return IValue();
   });

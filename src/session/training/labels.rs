@@ -1,7 +1,8 @@
 //! The loss on labels.
 
+use crate::data::IGNORED_LABEL;
 use crate::error::{Error, Result};
-use crate::metrics::{IGNORED_LABEL, are_probabilities, checked_labels};
+use crate::metrics::{are_probabilities, checked_labels};
 use tch::{Kind, Reduction, Tensor};
 
 /// Classes lie along the last axis of `output`, or for a label per pixel, along axis 1.

@@ -1,0 +1,6 @@
+//! What the fuzz targets call. `scripts/fuzz` runs them.
+
+#[path = "../../tests/common/readers.rs"]
+mod readers;
+
+pub use readers::read;

@@ -1,0 +1,202 @@
+//! A dataset's tensors as numbered samples, each of which can join others of its group in a call.
+
+use super::binding::Binding;
+use super::column::{Column, Storage, is_float};
+use super::part::Part;
+use super::text::Field;
+use crate::encoding::fresh_copy;
+use crate::error::{Error, Result};
+use crate::libtorch::{GivenCall, Signature, Value};
+use indexmap::IndexMap;
+use tch::{Device, Kind, Tensor};
+
+/// What a file holds.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Layout {
+    /// Samples along the first axis.
+    Rows,
+    /// One sample, without an axis for the batch.
+    Sample,
+    /// The tensors of one call, as they are.
+    Call,
+}
+
+/// What is done to each tensor on its way to the model.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(super) struct Conversion {
+    pub floats: Option<Kind>,
+    pub integers: Option<Kind>,
+    /// From which axis to which the channels of images move.
+    pub channels: Option<[i64; 2]>,
+    /// Text is padded to its greatest length, for a model that takes no other.
+    pub pads_fully: bool,
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Sample {
+    part: usize,
+    row: usize,
+    pub group: usize,
+}
+
+pub(super) struct Samples {
+    pub parts: Vec<Part>,
+    calls: Vec<GivenCall>,
+    signature: Signature,
+    /// For each part, one for each argument.
+    bindings: Vec<Vec<Binding>>,
+    layout: Layout,
+    pub conversion: Conversion,
+    pub index: Vec<Sample>,
+}
+
+impl Samples {
+    /// There are parts or calls, not both.
+    pub fn new(parts: Vec<Part>, calls: Vec<GivenCall>, signature: &Signature) -> Result<Self> {
+        let bind = |part: &Part| {
+            Binding::all(signature, &part.columns)
+                .map_err(|reason| Error::Data(format!("{}: {reason}", part.origin)))
+        };
+        let bindings: Vec<Vec<Binding>> = parts.iter().map(bind).collect::<Result<_>>()?;
+        parts.iter().try_for_each(Part::refuse_nan)?;
+        let index = (0..calls.len()).map(|row| Sample { part: 0, row, group: row }).collect();
+        let samples = Self {
+            parts,
+            calls,
+            signature: signature.clone(),
+            bindings,
+            layout: Layout::Call,
+            conversion: Conversion::default(),
+            index,
+        };
+        for at in 0..samples.calls.len() {
+            for (name, tensor) in samples.tensors(&[at])? {
+                if tensor.f_isnan()?.f_any()?.f_int64_value(&[])? != 0 {
+                    return Err(Error::Data(format!(
+                        "the dataset: `{name}` holds NaN in sample {at}"
+                    )));
+                }
+            }
+        }
+        Ok(samples)
+    }
+
+    pub fn columns(&self) -> impl Iterator<Item = &Column> {
+        self.parts.first().into_iter().flat_map(|part| &part.columns)
+    }
+
+    pub fn unused_columns(&self) -> impl Iterator<Item = &Column> {
+        let is_used = |at: usize| {
+            self.parts[0].labels() == Some(at)
+                || self.bindings[0].iter().any(|binding| binding.uses(at))
+        };
+        self.columns().enumerate().filter(move |(at, _)| !is_used(*at)).map(|(_, column)| column)
+    }
+
+    pub fn lay_out(&mut self, layout: Layout) {
+        if self.parts.is_empty() || self.layout == layout && !self.index.is_empty() {
+            return;
+        }
+        // Padding would change the answers of a model that takes no mask.
+        let tokens = |wanted: Field| {
+            self.columns().find_map(|column| match &column.storage {
+                Storage::Tokens(tokens, field) if *field == wanted => Some(tokens),
+                _ => None,
+            })
+        };
+        let unpadded = tokens(Field::Ids).filter(|_| tokens(Field::Mask).is_none());
+        let (mut groups, mut index) = (IndexMap::new(), Vec::new());
+        for (part, own) in self.parts.iter().enumerate() {
+            let is_alone = layout == Layout::Call
+                || layout == Layout::Rows
+                    && own.columns.iter().any(|column| column.shape.is_empty());
+            let outline = own.columns.iter().map(|column| {
+                (
+                    &column.name,
+                    column.kind,
+                    if layout == Layout::Rows { column.row_shape() } else { &column.shape },
+                )
+            });
+            let (group, _) =
+                groups.insert_full((outline.collect::<Vec<_>>(), is_alone.then_some(part)), ());
+            let rows = own.rows().filter(|_| layout == Layout::Rows).unwrap_or(1);
+            index.extend((0..rows).map(|row| Sample {
+                part,
+                row,
+                group: unpadded.map_or(group, |tokens| tokens.length(row)),
+            }));
+        }
+        (self.layout, self.index) = (layout, index);
+    }
+
+    pub fn origin(&self, sample: usize) -> Option<&str> {
+        self.parts.get(self.index[sample].part).map(|part| part.origin.as_str())
+    }
+
+    /// Fresh tensors, which the model may overwrite. The samples are of one group.
+    pub fn call(&self, samples: &[usize], device: Device) -> Result<Vec<Value>> {
+        let Sample { part, row, .. } = self.index[samples[0]];
+        if let Some(call) = self.calls.get(row) {
+            return self.signature.bind(&call.0, &|tensor| fresh_copy(tensor, device));
+        }
+        let read =
+            |column: usize| Ok(self.convert(self.read(samples, column)?)?.f_to_device(device)?);
+        self.bindings[part].iter().map(|binding| binding.value(&read)).collect()
+    }
+
+    /// Those of a call, by their dotted names.
+    pub fn tensors(&self, samples: &[usize]) -> Result<Vec<(String, Tensor)>> {
+        let values = self.signature.arguments.iter().zip(self.call(samples, Device::Cpu)?);
+        let tensors = values
+            .map(|(argument, value)| value.tensors(&argument.name))
+            .collect::<Result<Vec<_>>>()?;
+        Ok(tensors.into_iter().flatten().collect())
+    }
+
+    pub fn has_labels(&self) -> bool {
+        !self.parts.is_empty() && self.parts.iter().all(|part| part.labels().is_some())
+    }
+
+    pub fn labels(&self, samples: &[usize]) -> Result<Option<Tensor>> {
+        let column = self.parts.get(self.index[samples[0]].part).and_then(Part::labels);
+        column.map(|column| self.read(samples, column)).transpose()
+    }
+
+    fn read(&self, samples: &[usize], at: usize) -> Result<Tensor> {
+        let mut pieces = Vec::new();
+        for run in samples.chunk_by(|a, b| {
+            self.layout == Layout::Rows && self.index[*a].part == self.index[*b].part
+        }) {
+            let column = &self.parts[self.index[run[0]].part].columns[at];
+            let piece = match self.layout {
+                Layout::Sample => column.whole()?.f_unsqueeze(0)?,
+                Layout::Rows if !column.shape.is_empty() => column
+                    .pick(&run.iter().map(|sample| self.index[*sample].row).collect::<Vec<_>>())?,
+                _ => return column.whole(),
+            };
+            pieces.push(match &column.storage {
+                Storage::Tokens(tokens, field) if self.conversion.pads_fully => piece.f_pad(
+                    [0, tokens.max_length as i64 - piece.size()[1]],
+                    "constant",
+                    tokens.filler(*field) as f64,
+                )?,
+                _ => piece,
+            });
+        }
+        Ok(if pieces.len() == 1 { pieces.remove(0) } else { Tensor::f_cat(&pieces, 0)? })
+    }
+
+    fn convert(&self, mut tensor: Tensor) -> Result<Tensor> {
+        let Conversion { floats, integers, channels, .. } = self.conversion;
+        let kind = match tensor.f_kind()? {
+            Kind::Int8 | Kind::Int16 | Kind::Int | Kind::Int64 => integers,
+            kind => floats.filter(|_| is_float(kind)),
+        };
+        if let Some([from, to]) =
+            channels.filter(|[from, _]| tensor.dim() == 4 && tensor.size()[*from as usize] <= 4)
+        {
+            tensor = tensor.f_movedim(from, to)?.f_contiguous()?;
+        }
+        Ok(kind.map_or(Ok(tensor.shallow_clone()), |kind| tensor.f_to_kind(kind))?)
+    }
+}
