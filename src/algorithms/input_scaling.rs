@@ -60,6 +60,17 @@ pub(super) fn scale_inputs(graph: &mut Graph, layers: &[Layer], factors: &Tensor
     graph.apply(patch)
 }
 
+/// The layer's `weight` as it was before any factors moved into it.
+pub(super) fn unscaled(graph: &Graph, layer: &Layer, weight: &Tensor) -> Result<Tensor> {
+    let source = graph.operand(layer.input()).value().map(|port| graph.node(port.node));
+    let inverse = source
+        .filter(|node| is_scaling(node) && graph.twins(layer).is_some())
+        .and_then(|node| node.inputs[1].weight());
+    inverse.map_or(Ok(weight.shallow_clone()), |id| {
+        Ok(weight.f_mul(&graph.weight(id).encoding.decode()?)?)
+    })
+}
+
 /// The values that `port` reads through operators which only move, pick or scale them, nearest first.
 pub(crate) fn sources(graph: &Graph, port: InPort) -> impl Iterator<Item = OutPort> {
     std::iter::successors(graph.operand(port).value(), |source| {

@@ -21,12 +21,15 @@ pub(super) enum Binding {
 impl Binding {
     /// One binding per argument, or what is missing.
     pub fn all(signature: &Signature, columns: &[Column]) -> Result<Vec<Self>, String> {
-        let required: Vec<&Argument> =
-            signature.arguments.iter().filter(|a| a.default.is_none()).collect();
+        let required: Vec<&Argument> = signature
+            .arguments
+            .iter()
+            .filter(|a| a.default.is_none() && a.ty.holds_tensors())
+            .collect();
         let inputs: Vec<usize> =
             (0..columns.len()).filter(|at| columns[*at].name != LABELS).collect();
         let bind = |(position, argument): (usize, &Argument)| {
-            let is_only = required.len() == 1 && argument.default.is_none() && inputs.len() == 1;
+            let is_only = required == [argument] && inputs.len() == 1;
             let lone = is_only.then(|| Self::whole(inputs[0], &argument.ty, columns)).flatten();
             Self::find(&argument.name, &argument.ty, columns)
                 .or_else(|| Self::find(&positional_name(position), &argument.ty, columns))

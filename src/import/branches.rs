@@ -2,6 +2,7 @@
 
 use super::containers::{BuildWhole, TakeItems};
 use crate::error::Result;
+use crate::graph::Node;
 use crate::graph::{Graph, NodeId, Operand, OutPort, Patch};
 use crate::libtorch::{Literal, Type};
 use crate::ops::Kind;
@@ -93,15 +94,47 @@ pub(super) fn fix_ranks(graph: &mut Graph) -> Result<()> {
             }),
             _ => false,
         };
-        if let ("aten::dim", [tensor]) = (node.op.name(), node.inputs.as_slice())
+        if let Some((tensor, slices)) = counted_axes(graph, node)
             && let Some(rank) =
                 rank(tensor).filter(|_| is_fixed(tensor) && !graph.is_pinned(tensor))
         {
-            patch.replace(OutPort::first(id), (rank as i64).into());
+            let count = slices.iter().rev().fold(rank as i64, |length, start| {
+                if *start < 0 {
+                    length.min(start.saturating_neg())
+                } else {
+                    (length - start).max(0)
+                }
+            });
+            patch.replace(OutPort::first(id), count.into());
         }
         fixed.extend(keeps_rank.then_some(id));
     }
     graph.apply(patch)
+}
+
+/// For `x.dim()` or `len(x.shape[-2:])`, the tensor and the start of each slice, the last first.
+fn counted_axes<'a>(graph: &'a Graph, node: &'a Node) -> Option<(&'a Operand, Vec<i64>)> {
+    if node.op.name() != "aten::len" {
+        return node
+            .inputs
+            .first()
+            .filter(|_| node.op.name() == "aten::dim")
+            .map(|tensor| (tensor, Vec::new()));
+    }
+    let (mut list, mut starts) = (&node.inputs[0], Vec::new());
+    loop {
+        let source = graph.node(list.value().filter(|_| !graph.is_pinned(list))?.node);
+        match (source.op.name(), source.inputs.as_slice()) {
+            ("aten::size", [tensor]) => return Some((tensor, starts)),
+            ("aten::slice", [whole, start, end, step])
+                if *end == Operand::NONE && *step == 1.into() =>
+            {
+                starts.push(start.literal()?.as_int()?);
+                list = whole;
+            }
+            _ => return None,
+        }
+    }
 }
 
 struct FoldConstant;

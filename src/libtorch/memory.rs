@@ -1,4 +1,12 @@
-//! How the allocator under libtorch treats large tensors.
+//! The stack that libtorch runs on, and how the allocator under it treats large tensors.
+
+/// Enough for the largest graph that is read. Only the pages in use are ever given memory.
+const STACK_BYTES: usize = 1 << 30;
+
+/// libtorch's compiler and printer recurse once for each node of a chain.
+pub(super) fn with_deep_stack<T>(work: impl FnOnce() -> T) -> T {
+    stacker::maybe_grow(STACK_BYTES / 2, STACK_BYTES, work)
+}
 
 /// While this lives, freed memory stays with the process. glibc otherwise gives every large tensor
 /// fresh pages, and a training step spends a third of its time faulting them in.

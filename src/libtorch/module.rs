@@ -1,5 +1,6 @@
 //! TorchScript modules: loading, running, listing and saving.
 
+use super::memory::with_deep_stack;
 use super::{Argument, ScriptBlock, Type, Value, ffi};
 use crate::error::Result;
 use crate::limits;
@@ -73,7 +74,7 @@ impl Module {
         let request =
             [Value::bytes(source), is_path.into(), Value::device(device)?, GRAPH_FILE.into()];
         let [object, embedded_graph, was_training] =
-            Value::tuple(request).send(ffi::tp_load)?.fields()?;
+            with_deep_stack(|| Value::tuple(request).send(ffi::tp_load))?.fields()?;
         let [class_name, methods] = object.send(ffi::tp_signatures)?.fields()?;
         let signatures = methods.map(|method| {
             let [name, arguments, result] = method.fields()?;
@@ -99,7 +100,7 @@ impl Module {
 
     pub fn call(&self, method: &str, arguments: Vec<Value>) -> Result<Value> {
         let request = [self.object.clone(), method.into(), Value::tuple(arguments)];
-        Value::tuple(request).send(ffi::tp_call_method)
+        with_deep_stack(|| Value::tuple(request).send(ffi::tp_call_method))
     }
 
     pub fn read(&self, methods: &[Signature]) -> Result<Bodies> {
@@ -108,7 +109,8 @@ impl Module {
         let [nodes, nesting] =
             [10 * limits::GRAPH_NODES, limits::GRAPH_NESTING].map(|most| (most as i64).into());
         let request = Value::tuple([self.object.clone(), names, nodes, nesting]);
-        let [blocks, are_called, forgotten] = request.send(ffi::tp_read_methods)?.fields()?;
+        let [blocks, are_called, forgotten] =
+            with_deep_stack(|| request.send(ffi::tp_read_methods))?.fields()?;
         Ok(Bodies {
             blocks: blocks.map(ScriptBlock::from_value)?,
             are_called: are_called.map(Value::bool)?,
@@ -149,7 +151,7 @@ impl ModuleSource {
                     Value::tuple([name.as_str().into(), Value::bytes(bytes)])
                 })),
             ]);
-        Ok(request.send(ffi::tp_write)?.as_bytes()?.to_vec())
+        Ok(with_deep_stack(|| request.send(ffi::tp_write))?.as_bytes()?.to_vec())
     }
 }
 

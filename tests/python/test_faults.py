@@ -6,18 +6,20 @@ import subprocess
 
 import pytest
 import torch
-from checks import INT8, assert_close, images, integer_kernels
+from checks import INT8, assert_close, decibels, images, integer_kernels
 from conftest import BINARY
 from safetensors.torch import save_file
 from torch import nn
 
 NAMES = ['say "hi"', "two\nlines", "class", "层", "a'b\\", "<b>\x1b[31m", "=1+1,"]
+# libtorch cannot load its own files with odder names than these.
+MODULES = ["a b", "<i>=1,"]
 
 
 class Named(nn.Module):
     def __init__(self):
         super().__init__()
-        self.parts = nn.ModuleDict({name: nn.Linear(4, 4) for name in NAMES[2:4]})
+        self.parts = nn.ModuleDict({name: nn.Linear(4, 4) for name in MODULES})
 
     def forward(self, x):
         y = sum(part(x[NAMES[0]]) for part in self.parts.values())
@@ -34,7 +36,7 @@ def test_names_stay_text(press, form):
     assert_close(result, model, sample, 25)
     assert [layer["name"] for layer in press.report["layers"]] == [
         f"Named/{'ModuleDict' if form == 'traced' else 'Module'}[parts]/Linear[{name}]/linear_0"
-        for name in NAMES[2:4]
+        for name in MODULES
     ]
     text = press.run(
         "eval", "out.pt", "--val", "data.safetensors", "--against", "out.pt", "--output", NAMES[5]
@@ -55,11 +57,12 @@ class Chain(nn.Module):
 
 
 def test_a_chain_of_20000_nodes(press):
-    model = Chain().eval()
+    model, x = Chain().eval(), torch.randn(8, 8)
     torch.jit.trace(model, torch.randn(2, 8), check_trace=False).save(press.folder / "model.pt")
-    save_file({"x": torch.randn(8, 8)}, press.folder / "data.safetensors")
+    save_file({"x": x}, press.folder / "data.safetensors")
     result = press.compress(INT8)
     assert integer_kernels(result) == 2
+    assert decibels(result(x), model(x)) > 25
 
 
 @pytest.mark.parametrize("is_killed", [False, True])

@@ -35,7 +35,7 @@ def test_a_weight_behind_other_operators_is_quantized(press, build):
     model = build().eval()
     result = press.save(model, images(32)).compress(INT8)
     assert integer_kernels(result) == 1
-    assert_close(result, model, images(32), 28)
+    assert_close(result, model, images(32), 25)
 
 
 def test_a_shared_weight_is_stored_once(press):

@@ -7,6 +7,7 @@ mod scores;
 pub(crate) use options::{Method, Options};
 
 use super::fitting::{Refit, RefitLayer};
+use super::input_scaling::unscaled;
 use super::selection::Selection;
 use super::training::{Learning, Pace, Variables};
 use super::{Algorithm, Context};
@@ -54,7 +55,13 @@ impl Sparsity {
         };
         let score = |(at, layer)| match self.scores.get(at) {
             Some(learned) => Ok((layer, Tensor::f_detach(learned)?)),
-            None => Ok((layer, masks::magnitudes(&weights[at], params.weight_importance)?)),
+            None => Ok((
+                layer,
+                masks::magnitudes(
+                    &unscaled(graph, layer, &weights[at])?,
+                    params.weight_importance,
+                )?,
+            )),
         };
         masks::choose(
             &self.selection.layers.iter().enumerate().map(score).collect::<Result<Vec<_>>>()?,

@@ -1,5 +1,6 @@
 //! Rewrites a stripped graph into the operators of one export.
 
+mod chains;
 mod codes;
 mod kernels;
 mod layout;
@@ -33,5 +34,6 @@ pub(super) fn lower(graph: &mut Graph, export: Export) -> Result<()> {
         layout::restore(graph)?;
         rewrite(graph, &[&packed::LookUpCodes, &packed::ExpandInCall])?;
     }
-    weights::expand_on_load(graph, export == Export::FakeQuantize)
+    weights::expand_on_load(graph, export == Export::FakeQuantize)?;
+    chains::interrupt(graph)
 }

@@ -56,7 +56,7 @@ class Objects : protected Facts {
       return call("prim::TupleIndex", "", {owner_id, remember({static_cast<int64_t>(index)})}, type->getAttribute(index));
     }
     const Slot slot{owner->value.internalToPointer(), index};
-    Known found{owner->value.toObject()->getSlot(index), path_of(*owner, name), "", type->is_parameter(index)};
+    Known found{owner->value.toObject()->getSlot(index), path_of(*owner, name), "", type->is_module() && type->is_parameter(index)};
     if (state_.contains(slot)) {
       const Id stored = remember({state_[slot], found.path});
       if (found.value.isTensor()) return call("aten::alias", "", {stored}, c10::TensorType::get());

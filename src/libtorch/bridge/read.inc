@@ -143,6 +143,18 @@ class Reader : Objects {
       case jit::prim::unchecked_cast:
         if (is_none(inputs[0]) == false && types_.at(inputs[0])->isSubtypeOf(*node->output()->type())) return inputs;
         break;
+      case jit::prim::isinstance: {
+        const auto type = types_.at(inputs[0]);
+        const auto fits = [&](const c10::TypePtr& wanted) {
+          const bool is_container = wanted->kind() == c10::TypeKind::AnyListType && type->cast<c10::ListType>();
+          return is_container || type->isSubtypeOf(*wanted);
+        };
+        const bool holds = std::ranges::any_of(node->tys(jit::attr::types), fits);
+        const std::string tag = tag_of(type);
+        const bool is_open = tag == "Optional" || tag == "Any" || tag == "Other" || tag == "number";
+        if (holds || !is_open) return Ids{remember({holds})};
+        break;
+      }
       case jit::prim::TupleUnpack:
         if (first && first->value.isTuple()) {
           Ids items;
