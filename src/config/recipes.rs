@@ -4,6 +4,7 @@ use crate::error::{Error, Result};
 
 const RECIPES: &[(&str, &str)] = &[
     ("int8", include_str!("../../assets/recipes/int8.json")),
+    ("int8-fast", include_str!("../../assets/recipes/int8-fast.json")),
     ("int8-weights", include_str!("../../assets/recipes/int8-weights.json")),
     ("int4", include_str!("../../assets/recipes/int4.json")),
     ("cluster", include_str!("../../assets/recipes/cluster.json")),

@@ -32,10 +32,14 @@ pub(super) fn emit(graph: &Graph, store: Store, follows_device: bool) -> Result<
         loaded: HashMap::new(),
         computed: IndexMap::new(),
         buffers: HashSet::new(),
+        vectors: IndexMap::new(),
+        vector_lists: Vec::new(),
     };
     let mut methods = Vec::new();
     for method in &graph.methods {
-        methods.push((method.signature.clone(), emitter.block(method.body)?));
+        let mut body = emitter.block(method.body)?;
+        emitter.unpack_vectors(&mut body);
+        methods.push((method.signature.clone(), body));
     }
     let stored = std::mem::take(&mut emitter.store).into_tensors()?;
     let names: Vec<&str> = stored.iter().map(|(name, _)| name.as_str()).collect();
@@ -50,6 +54,13 @@ pub(super) fn emit(graph: &Graph, store: Store, follows_device: bool) -> Result<
         is_buffer: emitter.buffers.contains(name),
     };
     let mut attributes: Vec<Attribute> = tensors.map(attribute).collect();
+    for (name, _) in &emitter.vector_lists {
+        attributes.push(Attribute {
+            name: name.clone(),
+            value: Value::container(&Type::list(Type::Tensor), Vec::new())?,
+            is_buffer: false,
+        });
+    }
     attributes.push(Attribute {
         name: "training".to_owned(),
         value: false.into(),
@@ -76,6 +87,10 @@ struct Emitter<'a> {
     /// The attributes that hold the load-time values which the methods read.
     computed: IndexMap<i64, String>,
     buffers: HashSet<String>,
+    /// The scales and biases of this method's kernels: from each load-time value to its variable there.
+    vectors: IndexMap<i64, i64>,
+    /// For each method that has any, the attribute that holds those, and its load-time value.
+    vector_lists: Vec<(String, i64)>,
 }
 
 impl Emitter<'_> {
@@ -88,7 +103,18 @@ impl Emitter<'_> {
                 self.variables.insert(OutPort::first(id), variable);
                 continue;
             }
-            let inputs = node.inputs.iter().map(|input| self.operand(&mut script, input));
+            let inputs = node.inputs.iter().map(|input| {
+                match input.value().map(|port| (port, graph.node(port.node))) {
+                    Some((port, source))
+                        if node.kind() == Kind::IntegerKernel
+                            && source.at_load
+                            && !source.op.name().ends_with("prepack") =>
+                    {
+                        self.vector(port)
+                    }
+                    _ => self.operand(&mut script, input),
+                }
+            });
             let inputs = inputs.collect::<Result<Vec<i64>>>()?;
             let outputs: Vec<Variable> =
                 graph.output_ports(id).map(|port| self.define(port)).collect();
@@ -138,6 +164,36 @@ impl Emitter<'_> {
             self.buffers.insert(attribute.clone());
         }
         Ok(self.get(script, &attribute))
+    }
+
+    fn vector(&mut self, port: OutPort) -> Result<i64> {
+        let (loaded, fresh) = (self.variable(port)?, self.fresh(Type::Tensor).id);
+        Ok(*self.vectors.entry(loaded).or_insert(fresh))
+    }
+
+    /// TorchScript's optimiser compares every read of an attribute with every other, during the second
+    /// call. So a method reads all its kernels' vectors from one.
+    fn unpack_vectors(&mut self, body: &mut ScriptBlock) {
+        let (vectors, list) = (std::mem::take(&mut self.vectors), Type::list(Type::Tensor));
+        if vectors.is_empty() {
+            return;
+        }
+        let (name, mut start) =
+            (format!("vectors{}", self.vector_lists.len()), ScriptBlock::default());
+        let all = self.push(
+            &mut start,
+            Statement {
+                attribute: name.clone(),
+                ..Statement::new("prim::GetAttr", vec![SELF], vec![])
+            },
+            list.clone(),
+        );
+        let outputs = vectors.values().map(|id| Variable { id: *id, ty: Type::Tensor }).collect();
+        start.statements.push(Statement::new("prim::ListUnpack", vec![all], outputs));
+        body.statements.splice(..0, start.statements);
+        let packing = Statement::new("prim::ListConstruct", vectors.into_keys().collect(), vec![]);
+        let loaded = self.while_loading(|emitter, loading| emitter.push(loading, packing, list));
+        self.vector_lists.push((name, loaded));
     }
 
     /// Tracing bakes in the device that it ran on.
@@ -241,6 +297,7 @@ impl Emitter<'_> {
         }
         script.statements.append(&mut self.loading.statements);
         self.computed.iter().for_each(|(variable, name)| set(&mut script, name, *variable));
+        self.vector_lists.iter().for_each(|(name, variable)| set(&mut script, name, *variable));
         let is_training = self.constant(&mut script, false.into());
         set(&mut script, "training", is_training);
         script.results = vec![self.constant(&mut script, Value::none())];

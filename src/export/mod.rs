@@ -14,7 +14,6 @@ pub(crate) use verify::Verifier;
 use crate::error::{Error, Result};
 use crate::graph::Graph;
 use crate::libtorch::{GRAPH_FILE, Module};
-use crate::ops::Kind;
 use crate::rewrite::{DropDropout, FoldNorm, rewrite};
 use std::collections::HashMap;
 use std::str::FromStr;
@@ -70,12 +69,7 @@ pub(crate) fn build(stripped: &Graph, export: Export) -> Result<Artifact> {
     let mut store = Store::new(stripped)?;
     let listing = stripped.to_json(&mut |tensor| store.list(tensor))?;
     let mut lowered = stripped.clone();
-    lower::lower(&mut lowered, export)?;
-    let nodes = lowered.nodes().into_iter().map(|id| lowered.node(id));
-    let kernels = nodes
-        .filter(|node| node.kind() == Kind::IntegerKernel || Kind::WEIGHTED.contains(&node.kind()))
-        .map(|node| (node.name.clone(), node.op.full_name().to_owned()))
-        .collect();
+    let kernels = lower::lower(&mut lowered, export)?;
     let mut source = emit::emit(&lowered, store, export != Export::Cpu)?;
     source.extra_files.insert(GRAPH_FILE.to_owned(), listing.as_bytes().into());
     Ok(Artifact {

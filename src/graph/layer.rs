@@ -97,6 +97,14 @@ impl Layer {
         self.kind == Kind::Convolution && self.groups() > 1 && self.shape[..2] == [self.groups(), 1]
     }
 
+    /// oneDNN has only a plain loop, 30 to 90 times slower than float, for groups whose channels are no
+    /// multiples of 4, unless they are depthwise in at most two axes.
+    pub fn has_slow_kernel(&self) -> bool {
+        let is_even =
+            [self.shape[0] / self.groups(), self.shape[1]].iter().all(|channels| channels % 4 == 0);
+        self.groups() > 1 && !is_even && !(self.is_depthwise() && self.shape.len() <= 4)
+    }
+
     pub fn kernel_family(&self) -> Option<KernelFamily> {
         match self.kind {
             Kind::Convolution => Some(KernelFamily::Convolution(self.shape.len() - 2)),

@@ -84,6 +84,15 @@ impl Patch {
         Ok(OutPort::first(self.add(node)).into())
     }
 
+    /// Joins tensors along `axis`, once, on loading.
+    pub fn cat_at_load(&mut self, parts: Vec<Operand>, axis: i64) -> Result<Operand> {
+        if let [only] = &parts[..] {
+            return Ok(only.clone());
+        }
+        let list = self.add(Node { at_load: true, ..Node::pack(Type::list(Type::Tensor), parts)? });
+        self.call_at_load("aten::cat", [OutPort::first(list).into(), axis.into()])
+    }
+
     /// Gives a value of this patch the example that a run would record.
     pub fn describe(&mut self, value: &Operand, example: Option<&Example>) {
         let Some(port) = value.value() else { return };
@@ -225,7 +234,8 @@ impl Graph {
         }
     }
 
-    fn insert_before(&mut self, anchor: NodeId, node: Node) -> NodeId {
+    /// Unchecked, for a node that only new blocks will read.
+    pub fn insert_before(&mut self, anchor: NodeId, node: Node) -> NodeId {
         let rank = self.rank_before(anchor);
         self.place(node, self.block_of(anchor), rank)
     }

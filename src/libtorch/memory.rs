@@ -8,6 +8,11 @@ pub(super) fn with_deep_stack<T>(work: impl FnOnce() -> T) -> T {
     stacker::maybe_grow(STACK_BYTES / 2, STACK_BYTES, work)
 }
 
+/// Has glibc keep a batch's worth of freed memory, which it would hand back and fault in again.
+pub(crate) fn keep_spare_memory() {
+    tune(65_536, 256 << 20);
+}
+
 /// While this lives, freed memory stays with the process. glibc otherwise gives every large tensor
 /// fresh pages, and a training step spends a third of its time faulting them in.
 pub(crate) struct KeepMemory(());

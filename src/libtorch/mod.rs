@@ -15,7 +15,7 @@ mod value;
 pub(crate) use convert::GivenCall;
 pub(crate) use identifier::identifier;
 pub(crate) use literal::Literal;
-pub(crate) use memory::KeepMemory;
+pub(crate) use memory::{KeepMemory, keep_spare_memory};
 pub(crate) use module::{Attribute, ExtraFiles, GRAPH_FILE, Module, ModuleSource, Signature};
 pub(crate) use operator::{Argument, Operator};
 pub(crate) use script::{ScriptBlock, Statement, Variable};

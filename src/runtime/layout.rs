@@ -2,13 +2,19 @@
 
 use super::{Hooks, InsertionPoint};
 use crate::graph::{BlockId, Graph, InPort, NodeId};
+use tch::Device;
 
 /// CPUs convolve, normalise and pool faster with channels last. The layout spreads from each
 /// convolution's input, so this does nothing for a graph in which it could show.
-pub(crate) fn prefer_channels_last(graph: &Graph, body: BlockId, hooks: &mut Hooks) {
+pub(crate) fn prefer_channels_last(
+    graph: &Graph,
+    body: BlockId,
+    device: Device,
+    hooks: &mut Hooks,
+) {
     let nodes = graph.nodes_under(body);
     let shows = |id: &NodeId| graph.node(*id).op.reads_strides() || graph.node(*id).op.writes();
-    if nodes.iter().any(shows) {
+    if device != Device::Cpu || nodes.iter().any(shows) {
         return;
     }
     for id in nodes.into_iter().filter(|id| graph.node(*id).op.name() == "aten::conv2d") {

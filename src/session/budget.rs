@@ -27,7 +27,7 @@ pub(super) struct Trial {
 impl Session {
     /// Restores the shortest run of the most sensitive layers with which the file meets the budget.
     pub(super) fn meet_budget(&self, rounded: &Graph, max_drop: f64) -> Result<Trial> {
-        let (feed, _) = self.feeds.evaluation()?;
+        let feed = &self.feeds.evaluation()?.0;
         let (original, cache) = (
             Scored {
                 module: &self.original,

@@ -155,7 +155,7 @@ impl<'a> SessionBuilder<'a> {
         let _guard = tch::no_grad_guard();
         let model = self.model;
         let (mut session, run) = self.import(true)?;
-        let (scored, (feed, _)) = (model.scored()?, session.feeds.evaluation()?);
+        let (scored, feed) = (model.scored()?, &session.feeds.evaluation()?.0);
         session.judge.check(&|batch| scored.run(feed, batch), feed)?;
         session
             .each_algorithm(|algorithm, graph, context| algorithm.restructure(graph, context))?;

@@ -7,6 +7,8 @@ use crate::error::{Error, Result};
 const TRAINING_BATCH_SIZE: usize = 64;
 /// Without calibration data, this many training samples stand in.
 const BORROWED_SAMPLES: usize = 512;
+/// Scores on calibration data are only a rough check, and not worth a third of the run.
+const SCORED_CALIBRATION_SAMPLES: usize = 32;
 const UNSHUFFLED_SAMPLES: usize = 256;
 
 pub(super) struct Feeds {
@@ -69,11 +71,11 @@ impl Feeds {
     }
 
     /// The best data to score on, and what it is.
-    pub fn evaluation(&self) -> Result<(&Feed, &'static str)> {
+    pub fn evaluation(&self) -> Result<(Feed, &'static str)> {
         Ok(match (&self.validation, &self.calibration) {
-            (Some(feed), _) => (feed, "validation"),
-            (_, Some(feed)) => (feed, "calibration"),
-            _ => (self.example()?, "example"),
+            (Some(feed), _) => (feed.clone(), "validation"),
+            (_, Some(feed)) => (feed.clone().first(SCORED_CALIBRATION_SAMPLES), "calibration"),
+            _ => (self.example()?.clone(), "example"),
         })
     }
 }

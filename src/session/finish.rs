@@ -108,7 +108,7 @@ impl Session {
         let after = Scored { module: &exported, method, device: Device::Cpu };
         let (feed, evaluated_on) = self.feeds.evaluation()?;
         let evaluation = evaluation
-            .map_or_else(|| after.score(Some(before), feed, &self.judge, &self.progress), Ok)?;
+            .map_or_else(|| after.score(Some(before), &feed, &self.judge, &self.progress), Ok)?;
         let batch = example.batch_of(0, 1);
         let contenders = [before, after].map(|model| Contender { model, feed: example, batch });
         let latency = self.progress.step("timing", || latencies(&contenders, LATENCY_BUDGET))?;

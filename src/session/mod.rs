@@ -148,8 +148,8 @@ impl Session {
     fn simulate(&self, arguments: Vec<Value>, mode: Mode) -> Result<Value> {
         let mut hooks = Hooks::default();
         hooks.is_training = mode == Mode::Train;
-        if hooks.is_training && self.device == Device::Cpu {
-            prefer_channels_last(&self.graph, self.method.body, &mut hooks);
+        if hooks.is_training {
+            prefer_channels_last(&self.graph, self.method.body, self.device, &mut hooks);
         }
         self.algorithms.iter().for_each(|algorithm| algorithm.attach(&mut hooks));
         Executor::new(&self.graph, self.method.body, self.device, &hooks).run(arguments)

@@ -40,7 +40,7 @@ impl fmt::Display for Summary {
         match self.evaluated_on {
             "validation" => write!(f, "Scores are on {samples} validation samples."),
             "calibration" => {
-                write!(f, "Scores are on the {samples} calibration samples; --val gives fair ones.")
+                write!(f, "Scores are on {samples} calibration samples; --val gives fair ones.")
             }
             _ => write!(f, "Scores are on made-up input; --val gives real ones."),
         }

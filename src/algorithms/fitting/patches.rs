@@ -78,7 +78,11 @@ impl Patches {
             Some(_) => with_batch_axis(layer, input)?,
             None => input.f_reshape([-1, layer.shape[1]])?,
         };
-        let patches = Self::of(layer, &batch.f_sum_dim_intlist(0, true, None)?)?;
+        // The sum is fast only if its result lies in memory as the samples do.
+        let axis = if batch.is_contiguous() { 1 } else { -1 };
+        let total =
+            batch.f_movedim(1, axis)?.f_sum_dim_intlist(0, true, None)?.f_movedim(axis, 1)?;
+        let patches = Self::of(layer, &total.f_contiguous()?)?;
         Ok((patches.sum()?, patches.count() * batch.size()[0]))
     }
 }

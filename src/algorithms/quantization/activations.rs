@@ -67,7 +67,14 @@ impl ActivationQuantizer {
                 grid.max_code,
             )?);
         }
-        let (scale, zero_point) = (grid.scales[0].into(), grid.zero_points[0].into());
+        let (scale, zero_point): (f64, i64) = (grid.scales[0].into(), grid.zero_points[0].into());
+        if x.device() == tch::Device::Cpu && !x.requires_grad() && x.f_kind()? == tch::Kind::Float {
+            // The same arithmetic as libtorch's own operator, which is not vectorised.
+            let mut steps = x.f_mul_scalar(f64::from(grid.scales[0].recip()))?.f_round_()?;
+            return Ok(steps
+                .f_clamp_(-zero_point, grid.max_code - zero_point)?
+                .f_mul_scalar_(scale)?);
+        }
         Ok(x.f_fake_quantize_per_tensor_affine(scale, zero_point, 0, grid.max_code)?)
     }
 

@@ -5,6 +5,7 @@ use super::observer::Observer;
 use crate::algorithms::Context;
 use crate::error::Result;
 use crate::graph::Graph;
+use crate::runtime::prefer_channels_last;
 use crate::runtime::{Executor, Hooks};
 use std::cell::{Cell, RefCell};
 
@@ -48,6 +49,7 @@ pub(super) fn calibrate(
             });
         }
     }
+    prefer_channels_last(graph, context.body, context.device, &mut hooks);
     let executor = Executor::new(graph, context.body, context.device, &hooks);
     context.progress.each("calibrating", feed.batches(samples), |batch| -> Result<()> {
         executor.run(feed.call(batch)?).map_err(|cause| feed.misfit(batch, &cause))?;

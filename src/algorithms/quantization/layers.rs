@@ -122,6 +122,8 @@ impl LayerPlanner<'_> {
             "the portable export has no activation quantizers"
         } else if layer.kind.precision() != Precision::Integer {
             "this operator has no integer kernel"
+        } else if layer.has_slow_kernel() {
+            "the integer kernel for such groups is slower than float"
         } else if self.reads_quantized(layer) {
             "its input is already quantized"
         } else if graph.body_of(layer.node) != self.context.body {

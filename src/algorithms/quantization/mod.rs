@@ -27,6 +27,7 @@ use super::{Algorithm, Context, outliers, scopes};
 use crate::encoding::Encoding;
 use crate::error::Result;
 use crate::graph::{Graph, Layer};
+use crate::runtime::prefer_channels_last;
 use crate::runtime::{Hooks, InsertionPoint};
 use crate::summary::{Decision, Plan, QuantizerReport};
 use activations::ActivationQuantizer;
@@ -187,6 +188,7 @@ impl Algorithm for Quantization {
         self.drop_unreached(graph);
         let mut hooks = Hooks::default();
         attach_activations(&self.activations, &mut hooks);
+        prefer_channels_last(graph, context.body, context.device, &mut hooks);
         rounding::round_weights(&mut self.weights, graph, &hooks, &self.options, context)
     }
 

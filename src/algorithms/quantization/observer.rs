@@ -31,9 +31,12 @@ impl Observer {
             true => tensor
                 .f_movedim(self.channel_axis, 0)?
                 .f_reshape([tensor.size()[self.channel_axis as usize], -1])?,
-            false => tensor.f_reshape([1, -1])?,
+            false => in_memory_order(tensor)?.f_reshape([1, -1])?,
         };
-        let own = [rows.f_amin(1, true)?, rows.f_amax(1, true)?];
+        let own = match self.format.per_channel {
+            true => [rows.f_amin(1, true)?, rows.f_amax(1, true)?],
+            false => [rows.f_min()?.f_view([1, 1])?, rows.f_max()?.f_view([1, 1])?],
+        };
         if !is_finite(&own[1].f_sub(&own[0])?)? {
             return Err(Error::Torch(
                 "the calibration data gives it infinite or NaN values".to_owned(),
@@ -147,6 +150,13 @@ impl Observer {
             is_binned: true,
         })
     }
+}
+
+/// So that flattening needs no copy.
+fn in_memory_order(tensor: &Tensor) -> Result<Tensor> {
+    let (mut axes, strides): (Vec<i64>, _) = ((0..tensor.dim() as i64).collect(), tensor.stride());
+    axes.sort_by_key(|axis| -strides[*axis as usize]);
+    Ok(tensor.f_permute(axes)?)
 }
 
 #[cfg(test)]

@@ -8,6 +8,7 @@ use crate::rewrite::{Match, Pattern, Rule};
 
 /// PyTorch's numbers for the types and the layout, as TorchScript passes them.
 pub(super) const UINT8: i64 = 0;
+const INT16: i64 = 2;
 pub(super) const INT32: i64 = 3;
 pub(super) const INT64: i64 = 4;
 pub(super) const FLOAT32: i64 = 6;
@@ -129,32 +130,27 @@ impl Rule for ExpandConversion {
         let Some(Coding { scale, zero_point, max_code }) = Coding::of(node) else {
             return Ok(None);
         };
-        let (mut patch, input) = (Patch::before(graph, found.root()), node.inputs[0].clone());
-        let shift = |patch: &mut Patch, value: Operand, by: i64| match by {
-            0 => Ok(value),
-            _ => patch.call("aten::add_.Scalar", [value, by.into()]),
-        };
-        let result = if let Some((input, factors)) = scaled_input(graph, node) {
-            // Truncating after adding a half rounds too, which saves two passes.
-            let factors = patch.call_at_load("aten::div.Scalar", [factors, scale.into()])?;
-            let offsets = patch.call_at_load(
-                "aten::full_like",
-                [factors.clone(), (zero_point as f64 + 0.5).into()],
-            )?;
-            let shifted = patch.call("aten::addcmul", [offsets, input, factors])?;
+        let mut patch = Patch::before(graph, found.root());
+        let result = if node.kind() == Kind::Quantize {
+            let (input, factor) =
+                scaled_input(graph, &mut patch, node, f64::from(1.0 / scale as f32))?;
+            let op =
+                if factor.literal().is_some() { "aten::mul.Scalar" } else { "aten::mul.Tensor" };
+            let steps = patch.call(op, [input, factor])?;
+            patch.describe(&steps, graph.example(&node.inputs[0]));
+            // Truncating after adding a half rounds too, which saves a pass.
+            let shifted =
+                patch.call("aten::add_.Scalar", [steps, (zero_point as f64 + 0.5).into()])?;
             let clamped = patch.call("aten::clamp_", [shifted, 0.into(), max_code.into()])?;
-            patch.call("aten::to.dtype", [clamped, UINT8.into()])?
-        } else if node.kind() == Kind::Quantize {
-            // The same arithmetic as `fake_quantize`, so that ties fall the same way.
-            let steps =
-                patch.call("aten::mul.Scalar", [input, f64::from(1.0 / scale as f32).into()])?;
-            let rounded = patch.call("aten::round_", [steps])?;
-            let shifted = shift(&mut patch, rounded, zero_point)?;
-            let clamped = patch.call("aten::clamp_", [shifted, 0.into(), max_code.into()])?;
-            patch.call("aten::to.dtype", [clamped, UINT8.into()])?
+            // Only conversions to signed types are vectorised.
+            let whole = patch.call("aten::to.dtype", [clamped, INT16.into()])?;
+            patch.call("aten::to.dtype", [whole, UINT8.into()])?
         } else {
-            let codes = patch.call("aten::to.dtype", [input, FLOAT32.into()])?;
-            let steps = shift(&mut patch, codes, -zero_point)?;
+            let mut steps =
+                patch.call("aten::to.dtype", [node.inputs[0].clone(), FLOAT32.into()])?;
+            if zero_point != 0 {
+                steps = patch.call("aten::sub_.Scalar", [steps, zero_point.into()])?;
+            }
             patch.call("aten::mul_.Scalar", [steps, scale.into()])?
         };
         patch.replace(OutPort::first(found.root()), result);
@@ -162,16 +158,40 @@ impl Rule for ExpandConversion {
     }
 }
 
-/// For a quantize node that alone reads a product with a stored vector, the two factors.
-fn scaled_input(graph: &Graph, quantize: &Node) -> Option<(Operand, Operand)> {
-    let product = quantize.inputs[0].value().filter(|_| quantize.kind() == Kind::Quantize)?.node;
-    let [input, factors] = &graph.node(product).inputs[..] else { return None };
-    let stored = graph.weight(factors.weight()?);
-    let is_vector = matches!(stored.encoding, Encoding::Dense(_))
-        && stored.encoding.is_f32()
-        && stored.encoding.shape().len() == 1
-        && !stored.pinned;
-    let is_product = graph.node(product).op.full_name() == "aten::mul.Tensor"
-        && graph.sole_reader(product).is_some();
-    (is_product && is_vector && !graph.is_pinned(input)).then(|| (input.clone(), factors.clone()))
+/// Two factors whose product is the quantizer's input times `inverse`. If that input is itself a
+/// product with something small, such as smoothing factors or a gate, `inverse` goes into that.
+fn scaled_input(
+    graph: &Graph,
+    patch: &mut Patch,
+    quantize: &Node,
+    inverse: f64,
+) -> Result<(Operand, Operand)> {
+    let factors = || {
+        let product = quantize.inputs[0].value()?.node;
+        let [first, second] = &graph.node(product).inputs[..] else { return None };
+        let is_float = |own: &Operand| match own.weight() {
+            Some(id) => {
+                matches!(&graph.weight(id).encoding, own @ Encoding::Dense(_) if own.is_f32())
+            }
+            None => graph.example(own).is_some_and(|example| example.kind == tch::Kind::Float),
+        };
+        let is_own = graph.node(product).op.full_name() == "aten::mul.Tensor"
+            && graph.sole_reader(product).is_some();
+        (is_own && [first, second].iter().all(|own| is_float(own) && !graph.is_pinned(own)))
+            .then_some(())?;
+        let size = |own| graph.shape(own).map(|shape| shape.iter().product::<i64>());
+        Some(
+            if second.weight().is_some() || size(second) < size(first) {
+                [first, second]
+            } else {
+                [second, first]
+            }
+            .map(Operand::clone),
+        )
+    };
+    let Some([large, small]) = factors() else {
+        return Ok((quantize.inputs[0].clone(), inverse.into()));
+    };
+    let call = if small.weight().is_some() { Patch::call_at_load } else { Patch::call };
+    Ok((large, call(patch, "aten::mul.Scalar", [small, inverse.into()])?))
 }

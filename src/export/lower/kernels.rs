@@ -1,13 +1,15 @@
 //! Turns a layer with an integer weight and input, and the chain after it, into one oneDNN kernel.
+//!
+//! No kernel sees a zero point, which the bias makes up for. A zero point slows a kernel down, and
+//! libtorch packs layers of one shape alike, so a mix has some reorder their weights on every call.
 
 use super::codes::{Coding, FLOAT32, INT64};
+use super::epilogue::Epilogue;
 use super::weights::IntegerOperands;
 use crate::error::Result;
-use crate::graph::{Convolution, Graph, Layer, Node, NodeId, Operand, OutPort, Patch};
-use crate::libtorch::{Literal, Type, Value};
-use crate::ops::{Activation, Kind};
+use crate::graph::{Convolution, Graph, Layer, NodeId, Operand, OutPort, Patch};
+use crate::ops::Kind;
 use crate::rewrite::{FusedChain, Match, Pattern, Rule};
-use tch::{Device, Tensor};
 
 /// The axis of size 1 with which a 1-d convolution runs as a 2-d one.
 const HEIGHT: i64 = 2;
@@ -41,7 +43,7 @@ struct Kernel {
 
 impl Kernel {
     fn find(graph: &Graph, id: NodeId) -> Option<Self> {
-        let layer = graph.layer(id)?;
+        let layer = graph.layer(id).filter(|layer| !layer.has_slow_kernel())?;
         let scales = graph.weight(layer.weight).encoding.as_integer()?.scale.size();
         let input_shape = graph.shape(graph.operand(layer.input()))?;
         let has_batch_axis = layer.convolution.is_none() || input_shape.len() == layer.shape.len();
@@ -63,12 +65,47 @@ impl Kernel {
         Some(Self { output: output_of(&chain), layer, chain, input, input_shape, residual })
     }
 
+    fn is_bare_linear(&self, graph: &Graph) -> bool {
+        self.layer.kind == Kind::Linear
+            && self.chain.nodes.len() == 1
+            && self.output.is_none()
+            && !graph.output(self.layer.output()).pinned
+    }
+
+    /// This layer and the later ones that can share its kernel, such as an attention's keys and values.
+    fn layers(&self, graph: &Graph) -> Vec<Layer> {
+        let input =
+            graph.operand(self.layer.input()).value().filter(|_| self.is_bare_linear(graph));
+        let readers =
+            input.into_iter().flat_map(|input| graph.readers(input)).map(|reader| reader.node);
+        let later = readers.filter(|id| {
+            graph.block_of(*id) == graph.block_of(self.layer.node)
+                && graph.precedes(self.layer.node, *id)
+        });
+        let others = later
+            .filter_map(|id| Self::find(graph, id))
+            .filter(|other| other.is_bare_linear(graph));
+        [self.layer.clone()].into_iter().chain(others.map(|other| other.layer)).collect()
+    }
+
     fn patch(&self, graph: &Graph) -> Result<Patch> {
-        let last = self.output.map_or(self.chain.last(), |(quantizer, _)| quantizer);
+        let (last, layers) =
+            (self.output.map_or(self.chain.last(), |(quantizer, _)| quantizer), self.layers(graph));
         let mut patch = Patch::before(graph, last);
-        let (op, inputs) = self.call(graph, &mut patch)?;
-        let name = graph.node(self.layer.node).name.clone();
-        let mut result = OutPort::first(patch.add(Node { name, ..Node::call(op, inputs)? })).into();
+        let (op, inputs) = self.call(graph, &mut patch, &layers)?;
+        let mut result = patch.call_as(graph.node(self.layer.node).name.clone(), op, inputs)?;
+        if layers.len() > 1 {
+            let mut start = 0;
+            for layer in &layers {
+                let own = patch.call(
+                    "aten::narrow",
+                    [result.clone(), (-1).into(), start.into(), layer.filters().into()],
+                )?;
+                patch.replace(layer.output(), own);
+                start += layer.filters();
+            }
+            return Ok(patch);
+        }
         if self.is_1d() {
             result = patch.call("aten::squeeze.dim", [result, HEIGHT.into()])?;
         }
@@ -83,39 +120,100 @@ impl Kernel {
         self.layer.shape.len() == 3
     }
 
-    fn call(&self, graph: &Graph, patch: &mut Patch) -> Result<(&'static str, Vec<Operand>)> {
-        let with_height = |patch: &mut Patch, codes: &Operand| match self.is_1d() {
-            true => patch.call("aten::unsqueeze", [codes.clone(), HEIGHT.into()]),
-            false => Ok(codes.clone()),
+    fn call(
+        &self,
+        graph: &Graph,
+        patch: &mut Patch,
+        layers: &[Layer],
+    ) -> Result<(&'static str, Vec<Operand>)> {
+        let with_height = |patch: &mut Patch, codes: Operand| match self.is_1d() {
+            true => patch.call("aten::unsqueeze", [codes, HEIGHT.into()]),
+            false => Ok(codes),
         };
-        let weight = IntegerOperands::add(graph, patch, self.layer.weight)?;
-        let scales = weight.scale_per_channel(patch, self.layer.filters())?;
+        let activation = self.chain.activation.map(|(id, kind)| (graph.node(id), kind));
+        let epilogue = Epilogue::new(activation, self.output.map(|(_, coding)| coding));
+        let parts = layers
+            .iter()
+            .map(|layer| self.numbers(graph, patch, layer, epilogue.folded()))
+            .collect::<Result<Vec<_>>>()?;
+        let mut joined =
+            |part: usize| patch.cat_at_load(parts.iter().map(|own| own[part].clone()).collect(), 0);
+        let [codes, scales, bias] = [joined(0)?, joined(1)?, joined(2)?];
         let zero_points = patch.call_at_load("aten::zeros_like", [scales.clone(), INT64.into()])?;
-        let packed = self.pack(patch, weight.codes, &scales)?;
-        let mut inputs = vec![with_height(patch, &self.input.0)?];
-        inputs.extend(scale_and_zero_point(self.input.1));
-        inputs.extend([packed, scales, zero_points]);
+        let (input, packed) = (self.padded_input(patch)?, self.pack(patch, codes, &scales)?);
+
+        let mut inputs =
+            vec![with_height(patch, input)?, 1.0.into(), 0.into(), packed, scales, zero_points];
         if let Some((codes, _)) = &self.residual {
-            inputs.push(with_height(patch, codes)?);
+            inputs.push(with_height(patch, codes.clone())?);
         }
-        inputs.push(graph.operand(self.layer.bias_port()).clone());
-        inputs.extend(self.geometry());
-        inputs.extend(match self.output {
-            Some((_, coding)) => [coding.scale.into(), coding.zero_point.into(), Operand::NONE],
-            None => [1.0.into(), 0.into(), FLOAT32.into()],
-        });
+        inputs.extend([bias].into_iter().chain(self.geometry()).chain(epilogue.output()));
         if let Some((_, coding)) = self.residual {
-            inputs.extend(scale_and_zero_point(coding));
-            inputs.extend(["sum".into(), 1.0.into()]);
+            let scale = coding.scale / epilogue.folded().map_or(1.0, |output| output.scale);
+            inputs.extend([scale.into(), 0.into(), "sum".into(), 1.0.into()]);
         }
-        inputs
-            .extend(post_operation(self.chain.activation.map(|(id, kind)| (graph.node(id), kind))));
-        let op = match (&self.layer.convolution, &self.residual) {
-            (None, _) => "onednn::qlinear_pointwise",
-            (Some(_), None) => "onednn::qconv_pointwise",
-            (Some(_), Some(_)) => "onednn::qconv2d_pointwise.binary",
+        inputs.extend(epilogue.post_operation());
+        let op = match (self.layer.shape.len(), &self.residual) {
+            (2, _) => "onednn::qlinear_pointwise",
+            (5, _) => "onednn::qconv3d_pointwise",
+            (_, None) => "onednn::qconv2d_pointwise",
+            (_, Some(_)) => "onednn::qconv2d_pointwise.binary",
         };
         Ok((op, inputs))
+    }
+
+    /// The layer's codes, with the scales and the bias that take sums of codes to the `output` coding,
+    /// or without one, to real values.
+    fn numbers(
+        &self,
+        graph: &Graph,
+        patch: &mut Patch,
+        layer: &Layer,
+        output: Option<Coding>,
+    ) -> Result<[Operand; 3]> {
+        let (input, (step, zero)) =
+            (self.input.1, output.map_or((1.0, 0), |output| (output.scale, output.zero_point)));
+        let weight = IntegerOperands::add(graph, patch, layer.weight)?;
+        let scales = weight.scale_per_channel(patch, layer.filters())?;
+        let scales =
+            patch.call_at_load("aten::mul.Scalar", [scales, (input.scale / step).into()])?;
+        let residual = self
+            .residual
+            .as_ref()
+            .map_or(0.0, |(_, coding)| coding.zero_point as f64 * coding.scale);
+        let mut bias = patch.call_at_load(
+            "aten::full_like",
+            [scales.clone(), (zero as f64 - residual / step).into()],
+        )?;
+        if let Some(own) = layer.bias {
+            bias =
+                patch.call_at_load("aten::add.Tensor", [bias, own.into(), step.recip().into()])?;
+        }
+        if input.zero_point != 0 {
+            let axes: Vec<i64> = (1..layer.shape.len() as i64).collect();
+            let sums = patch.call_at_load(
+                "aten::sum.dim_IntList",
+                [weight.codes.clone(), axes.into(), false.into(), FLOAT32.into()],
+            )?;
+            bias = patch.call_at_load(
+                "aten::addcmul",
+                [bias, sums, scales.clone(), (-input.zero_point).into()],
+            )?;
+        }
+        Ok([weight.codes, scales, bias])
+    }
+
+    /// The kernel would pad with the code 0.
+    fn padding_ahead(&self) -> Option<&[i64]> {
+        let padding = &self.layer.convolution.as_ref()?.padding;
+        (self.input.1.zero_point != 0 && padding.iter().any(|both| *both > 0)).then_some(padding)
+    }
+
+    fn padded_input(&self, patch: &mut Patch) -> Result<Operand> {
+        let (codes, coding) = self.input.clone();
+        let Some(padding) = self.padding_ahead() else { return Ok(codes) };
+        let ends: Vec<i64> = padding.iter().rev().flat_map(|both| [*both; 2]).collect();
+        patch.call("aten::constant_pad_nd", [codes, ends.into(), coding.zero_point.into()])
     }
 
     /// Without a real input shape, CPUs with VNNI reorder the weight on every call.
@@ -131,15 +229,20 @@ impl Kernel {
                 [codes, vec![rows.max(1), self.layer.shape[1]].into()],
             );
         }
+        shape[2..]
+            .iter_mut()
+            .zip(self.padding_ahead().unwrap_or_default())
+            .for_each(|(size, both)| *size += 2 * both);
         if self.is_1d() {
             shape.insert(HEIGHT as usize, 1);
             codes = patch.call_at_load("aten::unsqueeze", [codes, HEIGHT.into()])?;
         }
-        let mut inputs = vec![codes, scales.clone()];
-        inputs.extend(scale_and_zero_point(self.input.1));
-        inputs.extend(self.geometry());
-        inputs.push(shape.into());
-        patch.call_at_load("onednn::qconv_prepack", inputs)
+        let inputs = [
+            vec![codes, scales.clone(), 1.0.into(), 0.into()],
+            self.geometry(),
+            vec![shape.into()],
+        ];
+        patch.call_at_load("onednn::qconv_prepack", inputs.concat())
     }
 
     fn geometry(&self) -> Vec<Operand> {
@@ -155,52 +258,7 @@ impl Kernel {
                 .collect::<Vec<_>>()
                 .into()
         };
-        vec![axes(1, stride), axes(0, padding), axes(1, dilation), (*groups).into()]
+        let padding = self.padding_ahead().map_or(padding.clone(), |ahead| vec![0; ahead.len()]);
+        vec![axes(1, stride), axes(0, &padding), axes(1, dilation), (*groups).into()]
     }
-}
-
-fn scale_and_zero_point(coding: Coding) -> [Operand; 2] {
-    [coding.scale.into(), coding.zero_point.into()]
-}
-
-/// oneDNN's name for the activation, its numbers and its algorithm.
-fn post_operation(activation: Option<(&Node, Activation)>) -> [Operand; 3] {
-    let (name, numbers, algorithm) = match activation {
-        Some((_, Activation::Relu)) => ("relu", vec![], ""),
-        Some((_, Activation::Relu6)) => ("hardtanh", vec![0.0, 6.0], ""),
-        Some((node, Activation::Hardtanh)) => {
-            let ends = node.inputs.iter().filter_map(|input| input.literal()?.as_number());
-            ("hardtanh", ends.collect(), "")
-        }
-        Some((_, Activation::Hardswish)) => ("hardswish", vec![], ""),
-        Some((_, Activation::Silu)) => ("swish", vec![], ""),
-        Some((node, Activation::Gelu)) => (
-            "gelu",
-            vec![],
-            node.literal("approximate").and_then(Literal::as_str).unwrap_or("none"),
-        ),
-        Some((_, Activation::Other)) | None => ("none", vec![], ""),
-    };
-    let list = Type::list(Type::optional(Type::Number));
-    let numbers = Literal::Container(list, numbers.into_iter().map(Literal::Float).collect());
-    [name.into(), numbers.into(), algorithm.into()]
-}
-
-/// Whether this CPU's kernels add the largest codes without saturating.
-pub(in crate::export) fn sums_are_exact() -> Result<bool> {
-    const WIDTH: i64 = 64;
-    let call = |name: &str, inputs| crate::ops::Op::find(name)?.call(inputs);
-    let filled = |shape: &[i64], value: i64, kind| {
-        Tensor::f_full(shape, value, (kind, Device::Cpu)).map(|t| Value::from(&t))
-    };
-    let weight = filled(&[WIDTH, WIDTH], 127, tch::Kind::Int8)?;
-    let mut inputs = vec![filled(&[WIDTH, WIDTH], 255, tch::Kind::Uint8)?, 1.0.into(), 0.into()];
-    inputs.push(call("onednn::qlinear_prepack", vec![weight, Value::none()])?);
-    inputs.extend([filled(&[WIDTH], 1, tch::Kind::Float)?, filled(&[WIDTH], 0, tch::Kind::Int64)?]);
-    inputs.extend([Value::none(), 1.0.into(), 0.into(), FLOAT32.into()]);
-    for setting in post_operation(None).iter().filter_map(Operand::literal) {
-        inputs.push(setting.to_value()?);
-    }
-    let sums = call("onednn::qlinear_pointwise", inputs)?.tensor()?;
-    Ok(sums.f_min()?.f_int64_value(&[])? == WIDTH * 255 * 127)
 }

@@ -22,6 +22,7 @@ pub(super) fn restore(graph: &mut Graph) -> Result<()> {
         if hides || node.op.reads_strides() && node.op.schema().is_some() {
             ports.extend(inputs);
         } else if node.kind() == Kind::IntegerKernel
+            || node.op.name() == "aten::conv2d"
             || !inputs.is_empty() && node.kind() != Kind::Size
         {
             // Whether a reshape is a view depends on the layout, and decides what a write reaches.

@@ -3,7 +3,7 @@
 use super::codes::{FLOAT32, INT32, INT64};
 use crate::encoding::{GroupedCodes, Origin};
 use crate::error::Result;
-use crate::graph::{Graph, Layer, Node, Operand, OutPort, Patch, Weight};
+use crate::graph::{Graph, Layer, Operand, Patch, Weight};
 use crate::libtorch::Type;
 use crate::ops::Kind;
 use crate::rewrite::{Match, Pattern, Rule};
@@ -159,9 +159,7 @@ impl Source {
         let zero_points = patch.call_at_load("aten::to.dtype", [zero_points, INT64.into()])?;
         let zero_points = patch.call_at_load("aten::squeeze.dim", [zero_points, 2.into()])?;
         let endings = patch.call_at_load("aten::embedding", [endings, zero_points])?;
-        let list = Node::pack(Type::list(Type::Tensor), vec![pairs, endings])?;
-        let list = OutPort::first(patch.add(Node { at_load: true, ..list }));
-        let table = patch.call_at_load("aten::cat", [list.into(), 2.into()])?;
+        let table = patch.cat_at_load(vec![pairs, endings], 2)?;
         let scales = patch.call_at_load("aten::to.dtype", [scales, FLOAT32.into()])?;
         Ok(Self::Nibbles { table, scales, groups: own.codes.size()[1] })
     }

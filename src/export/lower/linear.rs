@@ -1,0 +1,163 @@
+//! Runs large linear kernels as 1x1 convolutions on the CPUs where that is faster.
+//!
+//! Without AVX-512, oneDNN's matrix product repacks its weight on every call, and its convolution does
+//! not. With it, the product stays packed for any number of rows, and the convolution does not. So the
+//! file asks the CPU, and TorchScript drops the other branch once it has run.
+
+use super::epilogue::Epilogue;
+use crate::error::{Error, Result};
+use crate::graph::{BlockId, Graph, Node, NodeId, Operand, OutPort, Patch};
+use crate::libtorch::{Literal, Type};
+use crate::ops::Op;
+
+/// Below this many inputs, the reshaping costs as much as is gained.
+const LEAST_INPUTS: i64 = 384;
+const HAS_AVX512: &str = "mkldnn::_is_mkldnn_bf16_supported";
+
+pub(super) fn offer_convolutions(graph: &mut Graph) -> Result<()> {
+    for id in graph.nodes() {
+        let node = graph.node(id);
+        if node.op.full_name() != "onednn::qlinear_pointwise" {
+            continue;
+        }
+        let packing =
+            node.argument("qw").and_then(Operand::value).map(|port| graph.node(port.node));
+        let Some([codes, Operand::Literal(Literal::Ints(shape))]) =
+            packing.map(|packing| &packing.inputs[..])
+        else {
+            continue;
+        };
+        // A convolution has no GELU, and codes cannot get one afterwards.
+        let is_possible = !has_gelu(node) || node.argument("output_dtype") != Some(&Operand::NONE);
+        if is_possible && shape[0] > 1 && shape[1] >= LEAST_INPUTS {
+            let (codes, shape) = (codes.clone(), [shape[0], shape[1]]);
+            branch(graph, id, codes, shape)?;
+        }
+    }
+    Ok(())
+}
+
+fn has_gelu(kernel: &Node) -> bool {
+    kernel.argument("post_op_name") == Some(&"gelu".into())
+}
+
+fn branch(graph: &mut Graph, id: NodeId, codes: Operand, [rows, width]: [i64; 2]) -> Result<()> {
+    let mut product = graph.node(id).clone();
+    let mut loading = Builder { block: None, anchor: id, graph };
+    let has_avx512 = loading.call(HAS_AVX512, vec![])?;
+    let lacks_avx512 = loading.call("aten::__not__", vec![has_avx512.clone()])?;
+    let filters = loading.call("aten::size.int", vec![codes.clone(), 0.into()])?;
+    // The branch that never runs packs a single filter.
+    let mut part = |all: &Operand, is_used: &Operand| {
+        let is_used = loading.call("aten::Int.bool", vec![is_used.clone()])?;
+        let count = loading.call("aten::mul.int", vec![filters.clone(), is_used])?;
+        let count = loading.call("prim::max.int", vec![count, 1.into()])?;
+        loading.call("aten::narrow", vec![all.clone(), 0.into(), 0.into(), count])
+    };
+    let (matrix, kernel, scales) = (
+        part(&codes, &has_avx512)?,
+        part(&codes, &lacks_avx512)?,
+        part(&product.inputs[4], &lacks_avx512)?,
+    );
+    product.inputs[3] =
+        loading.call("onednn::qlinear_prepack", vec![matrix, vec![rows, width].into()])?;
+    let kernel = loading.call("aten::reshape", vec![kernel, vec![-1, width, 1, 1].into()])?;
+    let settings = [
+        vec![kernel, scales, 1.0.into(), 0.into()],
+        geometry(),
+        vec![vec![1, width, rows, 1].into()],
+    ];
+    let packed = loading.call("onednn::qconv_prepack", settings.concat())?;
+
+    let [then, otherwise] = [graph.add_block(), graph.add_block()];
+    let results = [
+        OutPort::first(graph.append(then, product.clone())).into(),
+        convolve(
+            &mut Builder { block: Some(otherwise), anchor: id, graph },
+            &product,
+            packed,
+            width,
+        )?,
+    ];
+    for (block, result) in [then, otherwise].into_iter().zip(results) {
+        graph.append(block, Node::new(Op::find("prim::Return")?, vec![result], vec![]));
+    }
+    let mut patch = Patch::before(graph, id);
+    let choice =
+        Node::new(Op::find("prim::If")?, vec![patch.call(HAS_AVX512, [])?], vec![Type::Tensor]);
+    let result = OutPort::first(patch.add(Node { blocks: vec![then, otherwise], ..choice }));
+    patch.replace(OutPort::first(id), result.into());
+    graph.apply(patch)
+}
+
+fn geometry() -> Vec<Operand> {
+    vec![vec![1, 1].into(), vec![0, 0].into(), vec![1, 1].into(), 1.into()]
+}
+
+/// The rows become a column of pixels, which in the channels-last layout is the same memory.
+fn convolve(builder: &mut Builder, product: &Node, packed: Operand, width: i64) -> Result<Operand> {
+    let [input, _, _, _, scales, zero_points, bias, output @ .., name, numbers, algorithm] =
+        &product.inputs[..]
+    else {
+        return Err(Error::internal("a linear kernel has too few inputs"));
+    };
+    let activation = if has_gelu(product) {
+        Epilogue::new(None, None).post_operation()
+    } else {
+        [name, numbers, algorithm].map(Operand::clone)
+    };
+    let pixels =
+        builder.call("aten::reshape", vec![input.clone(), vec![1, -1, 1, width].into()])?;
+    let image = builder.call("aten::permute", vec![pixels, vec![0, 3, 1, 2].into()])?;
+    let inputs = vec![
+        image,
+        1.0.into(),
+        0.into(),
+        packed,
+        scales.clone(),
+        zero_points.clone(),
+        bias.clone(),
+    ];
+    let mut result = builder.call(
+        "onednn::qconv2d_pointwise",
+        [inputs, geometry(), output.to_vec(), activation.to_vec()].concat(),
+    )?;
+    if has_gelu(product) {
+        result = builder.call("aten::gelu_", vec![result, algorithm.clone()])?;
+    }
+    let (sizes, filters) = (
+        builder.call("aten::size", vec![input.clone()])?,
+        builder.call("aten::size", vec![scales.clone()])?,
+    );
+    let leading = builder.add(Node {
+        outputs: vec![Type::list(Type::Int).into()],
+        ..Node::call("aten::slice.t", vec![sizes, 0.into(), (-1).into()])?
+    });
+    let sizes = builder.add(Node {
+        outputs: vec![Type::list(Type::Int).into()],
+        ..Node::call("aten::add.t", vec![leading, filters])?
+    });
+    let pixels = builder.call("aten::permute", vec![result, vec![0, 2, 3, 1].into()])?;
+    builder.call("aten::reshape", vec![pixels, sizes])
+}
+
+/// Adds nodes to a new block, or else before `anchor` as nodes that run on loading.
+struct Builder<'a> {
+    graph: &'a mut Graph,
+    block: Option<BlockId>,
+    anchor: NodeId,
+}
+
+impl Builder<'_> {
+    fn call(&mut self, op: &str, inputs: Vec<Operand>) -> Result<Operand> {
+        Ok(self.add(Node::call(op, inputs)?))
+    }
+
+    fn add(&mut self, node: Node) -> Operand {
+        let id = match self.block {
+            Some(block) => self.graph.append(block, node),
+            None => self.graph.insert_before(self.anchor, Node { at_load: true, ..node }),
+        };
+        OutPort::first(id).into()
+    }
+}
