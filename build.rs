@@ -1,15 +1,29 @@
 //! Compiles the C++ bridge against the libtorch that torch-sys found.
 
-use std::{env, error::Error, path::PathBuf};
+use std::{
+    env,
+    error::Error,
+    path::{Path, PathBuf},
+};
 
-fn main() -> Result<(), Box<dyn Error>> {
+const ADVICE: &str = "Run `source scripts/env.sh`. Or `pip install torch==2.15.0` and set LIBTORCH_USE_PYTORCH=1, \
+                      or set LIBTORCH to an unpacked libtorch 2.15. docs/installing.md lists other versions.";
+const OLDEST_MINOR_VERSION: u32 = 11;
+
+fn main() {
+    if let Err(error) = build() {
+        println!("cargo::error={error}. {ADVICE}");
+    }
+}
+
+fn build() -> Result<(), Box<dyn Error>> {
     println!("cargo:rerun-if-changed=src/libtorch/bridge");
     println!("cargo:rerun-if-env-changed=LIBTORCH_INCLUDE");
     println!("cargo:rerun-if-env-changed=LIBTORCH_CXX11_ABI");
-    let lib = PathBuf::from(env::var("DEP_TCH_LIBTORCH_LIB").map_err(
-        |_| "libtorch was not found: run `source scripts/env.sh`, or set LIBTORCH to its folder",
-    )?);
+    let lib =
+        PathBuf::from(env::var("DEP_TCH_LIBTORCH_LIB").map_err(|_| "libtorch was not found")?);
     let root = env::var_os("LIBTORCH_INCLUDE").map_or_else(|| lib.join(".."), PathBuf::from);
+    require_fitting_headers(&root)?;
     let abi = env::var("LIBTORCH_CXX11_ABI").unwrap_or_else(|_| "1".to_owned());
     cc::Build::new()
         .cpp(true)
@@ -24,4 +38,19 @@ fn main() -> Result<(), Box<dyn Error>> {
     // Lets the binary and the tests start without LD_LIBRARY_PATH.
     println!("cargo:rustc-link-arg=-Wl,-rpath,{}", lib.display());
     Ok(())
+}
+
+fn require_fitting_headers(root: &Path) -> Result<(), String> {
+    let header = root.join("include/torch/headeronly/version.h");
+    let text = std::fs::read_to_string(header).unwrap_or_default();
+    let minor = text.lines().find_map(|line| {
+        line.strip_prefix("#define TORCH_VERSION_MINOR")?.trim().parse::<u32>().ok()
+    });
+    match minor {
+        Some(OLDEST_MINOR_VERSION..) => Ok(()),
+        _ => Err(format!(
+            "{} holds no headers of libtorch 2.{OLDEST_MINOR_VERSION} or later",
+            root.display()
+        )),
+    }
 }

@@ -1,7 +1,5 @@
-"""Measure the recipes on a text classifier, two language models, a sentence embedder and a vision
-transformer."""
+"""Measure the recipes on two language models, a sentence embedder and a vision transformer."""
 
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -23,9 +21,7 @@ from measure import (
 )
 from safetensors.torch import load_file
 from torch import Tensor
-from workloads import text_classifier
 
-ROUNDS_BY_BATCH_SIZE = {1: 60, 16: 9}
 # Prints the bytes that a process gains by loading a file. A first load warms libtorch up.
 MEMORY_PROBE = """
 import re, sys, torch
@@ -40,32 +36,12 @@ SMALL_MODEL = Path(__file__).parent.parent / "assets/fashion-mnist/model.pt"
 Figures = dict[str, str]
 
 
-def accuracy(folder: Path, files: dict[str, Path]) -> Figures:
-    data = Validation(folder)
-    figures = {"top-1, float": f"{data.top1(data.reference):.1%}"}
-    for tool, file in files.items():
-        answers = data.answers(file)
-        figures[f"top-1 and KL, {tool}"] = (
-            f"{data.top1(answers):.1%}, {data.divergence(answers):.4f}"
-        )
-    return figures
-
-
 def classifier(folder: Path, ours: Path) -> Figures:
-    inputs, theirs = load_file(folder / "calibration.safetensors"), ours.with_name("ao.pt")
-    del inputs["labels"]
-    dynamic = torch.ao.quantization.quantize_dynamic(text_classifier().eval(), {torch.nn.Linear})
-    example = inputs["input_ids"][:2], inputs["attention_mask"][:2]
-    torch.jit.freeze(torch.jit.trace(dynamic, example).eval()).save(theirs)
-    ratios = []
-    for size, rounds in ROUNDS_BY_BATCH_SIZE.items():
-        own, other = latencies([ours, theirs], {k: t[:size] for k, t in inputs.items()}, rounds)
-        ratios.append(own / other)
+    data = Validation(folder)
+    answers = data.answers(ours)
     return {
-        **accuracy(folder, {"tchpress": ours, "torch.ao": theirs}),
-        "size, torch.ao": share_of_size(theirs, folder),
-        "latency over torch.ao's, batch 1 and 16": ", ".join(f"{ratio:.2f}" for ratio in ratios),
-        "their geometric mean": f"{statistics.geometric_mean(ratios):.2f}",
+        "top-1, float and ours": f"{data.top1(data.reference):.1%}, {data.top1(answers):.1%}",
+        "KL": f"{data.divergence(answers):.4f}",
     }
 
 
@@ -109,17 +85,12 @@ def embedder(folder: Path, ours: Path) -> Figures:
     }
 
 
-def vision(folder: Path, ours: Path) -> Figures:
-    return accuracy(folder, {"tchpress": ours})
-
-
 # For each model: its recipe, whether it gets data, and what is measured.
 RUNS: dict[str, tuple[str, bool, Callable[[Path, Path], Figures]]] = {
-    "distilbert": ("int8", True, classifier),
     "minilm": ("int8", True, embedder),
     "distilgpt2": ("int8-weights", False, language_model),
     "smollm2": ("int4", True, language_model),
-    "vit": ("int8", True, vision),
+    "vit": ("int8", True, classifier),
 }
 
 

@@ -7,8 +7,10 @@ import statistics
 import subprocess
 import time
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from importlib.metadata import version
 from pathlib import Path
 
 import torch
@@ -37,14 +39,18 @@ def start(
     return options
 
 
-def describe_machine() -> None:
-    """Also sets PyTorch up for measuring."""
+def describe_machine() -> str:
+    """Prints it too, and sets PyTorch up for measuring."""
     warnings.simplefilter("ignore")
     torch.set_grad_enabled(False)
     info = Path("/proc/cpuinfo").read_text()
     name = re.findall(r"model name\s*: (.*)", info)[0]
+    instructions = torch.backends.cpu.get_cpu_capability()
     vnni = "with" if "vnni" in info else "without"
-    print(f"{name}, {vnni} VNNI, {torch.get_num_threads()} threads, torch {torch.__version__}\n")
+    threads = f"{torch.get_num_threads()} threads"
+    machine = f"{name} ({instructions} {vnni} VNNI), {threads}, torch {version('torch')}"
+    print(machine, end="\n\n")
+    return machine
 
 
 def compress(binary: Path, folder: Path, output: Path, *flags: str, has_data: bool = True) -> Cost:
@@ -63,10 +69,14 @@ def compress(binary: Path, folder: Path, output: Path, *flags: str, has_data: bo
     return Cost(time.perf_counter() - began, peak)
 
 
+def in_batches(run: Callable[[dict[str, Tensor]], Tensor], inputs: dict[str, Tensor]) -> Tensor:
+    batches = zip(*(tensor.split(8) for tensor in inputs.values()), strict=True)
+    return torch.cat([run(dict(zip(inputs, batch, strict=True))) for batch in batches])
+
+
 def outputs(file: Path, inputs: dict[str, Tensor]) -> Tensor:
     model = torch.jit.load(file)
-    batches = zip(*(tensor.split(8) for tensor in inputs.values()), strict=True)
-    return torch.cat([model(**dict(zip(inputs, batch, strict=True))) for batch in batches])
+    return in_batches(lambda batch: model(**batch), inputs)
 
 
 def config_flags(folder: Path, compression: object) -> list[str]:
@@ -84,13 +94,20 @@ class Validation:
     def __init__(self, folder: Path) -> None:
         tensors = load_file(folder / "validation.safetensors")
         self.labels, self.inputs = tensors.pop("labels"), tensors
-        self.reference = self.answers(folder / "model.pt")
+        self.original = folder / "model.pt"
+
+    @cached_property
+    def reference(self) -> Tensor:
+        return self.answers(self.original)
 
     def first(self, count: int) -> dict[str, Tensor]:
         return {name: tensor[:count] for name, tensor in self.inputs.items()}
 
     def answers(self, file: Path) -> Tensor:
         return outputs(file, self.inputs).log_softmax(1)
+
+    def answers_of(self, run: Callable[[dict[str, Tensor]], Tensor]) -> Tensor:
+        return in_batches(run, self.inputs).log_softmax(1)
 
     def top1(self, answers: Tensor) -> float:
         return (answers.argmax(1) == self.labels).float().mean().item()
@@ -111,9 +128,13 @@ def latencies(files: Sequence[Path], inputs: dict[str, Tensor], rounds: int) -> 
     return [1000 * statistics.median(own[WARM_UP_CALLS:]) for own in times]
 
 
+def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    lines = [f"| {' | '.join(cells)} |" for cells in (header, *rows)]
+    return "\n".join([lines[0], "|---" * len(header) + "|", *lines[1:]])
+
+
 def print_header(*cells: str) -> None:
-    print_row(*cells)
-    print("|---" * len(cells) + "|")
+    print(table(cells, []))
 
 
 def print_row(*cells: str) -> None:

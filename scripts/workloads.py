@@ -17,6 +17,7 @@ from pathlib import Path
 import numpy as np
 import timm
 import torch
+import torchvision
 from PIL import Image
 from safetensors.torch import save_file
 from transformers import (
@@ -52,6 +53,16 @@ def pretrained(name: str) -> torch.nn.Module:
 def image_classifier(name: str, data: Path) -> Workload:
     root = data / "imagenet-sample"
     return pretrained(name), images(root / "calibration"), images(root / "validation")
+
+
+def mobilenet(data: Path) -> Workload:
+    """Untrained, so only for timing. Real statistics keep its activations from vanishing."""
+    torch.manual_seed(0)
+    model, root = torchvision.models.mobilenet_v2(), data / "imagenet-sample"
+    calibration = images(root / "calibration")
+    with torch.no_grad():
+        torch.optim.swa_utils.update_bn([calibration["x"][:16]], model)
+    return model, calibration, images(root / "validation")
 
 
 class TextClassifier(torch.nn.Module):
@@ -141,6 +152,7 @@ def language_model(name: str, data: Path) -> Workload:
 
 WORKLOADS: dict[str, Callable[[Path], Workload]] = {
     **{name: partial(image_classifier, name) for name in IMAGE_MODELS},
+    "mobilenet": mobilenet,
     "vit": vit,
     "distilbert": lambda data: sentence_workload(text_classifier(), DISTILBERT, data),
     "minilm": lambda data: sentence_workload(

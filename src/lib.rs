@@ -20,6 +20,7 @@
 #![warn(missing_docs)]
 
 mod algorithms;
+mod cli;
 mod config;
 mod data;
 mod encoding;
@@ -31,15 +32,19 @@ mod libtorch;
 mod limits;
 mod metrics;
 mod ops;
+mod ranks;
 mod rewrite;
 mod runtime;
 mod session;
 mod summary;
+mod sweep;
 #[cfg(test)]
 mod testing;
 mod views;
 
 pub use algorithms::weight_compression::{LayerInfo, WeightCompression};
+#[doc(hidden)]
+pub use cli::run_command_line;
 pub use config::Config;
 pub use data::{DataOptions, Dataset};
 pub use encoding::Fragment;

@@ -2,6 +2,7 @@
 
 pub(crate) const CONFIG_BYTES: u64 = 16 << 20;
 pub(crate) const CONFIG_NESTING: usize = 64;
+pub(crate) const SWEEP_POINTS: usize = 10_000;
 pub(crate) const GRAPH_NODES: usize = 500_000;
 /// Of branches, loops and calls within each other.
 pub(crate) const GRAPH_NESTING: usize = 128;

@@ -1,7 +1,5 @@
-//! The `tchpress` command. It uses only the library's public interface.
-
-mod cli;
+//! The `tchpress` command.
 
 fn main() -> std::process::ExitCode {
-    cli::main()
+    tchpress::run_command_line()
 }

@@ -1,83 +1,100 @@
 //! What each command does. Each returns the text for stdout.
 
-use super::flags::Reading;
-use super::flags::{Bench, Command, Compress, Eval, Inputs, Inspect, Plan, Run};
+use super::flags::{Bench, Cli, Command, Compress, Eval, Inspect, Sweep};
+use super::setup::With;
 use super::{Result, Terminal, paths};
-use serde_json::Value as Json;
+use crate::export::write_atomically;
+use crate::ranks::Ranks;
+use crate::{Benchmark, Config, EvaluationBuilder, Model, SessionBuilder, sweep};
+use clap::CommandFactory;
 use std::path::Path;
-use std::path::PathBuf;
-use tchpress::tch::IValue;
-use tchpress::{Benchmark, Config, Dataset, Model, Session, SessionBuilder};
-use tchpress::{DataOptions, EvaluationBuilder};
 
-const DEFAULT_RECIPE: &str = "int8";
-
-/// Passes a builder each value that a flag was given.
-trait With: Sized {
-    fn with<T>(
-        self,
-        values: impl IntoIterator<Item = T>,
-        set: impl FnMut(Self, T) -> Self,
-    ) -> Self {
-        values.into_iter().fold(self, set)
-    }
-}
-
-impl<T> With for T {}
-
-pub fn run(command: Command, terminal: &Terminal) -> Result<String> {
+pub fn run(command: Command, ranks: Ranks, terminal: &Terminal) -> Result<String> {
     match command {
-        Command::Compress(flags) => compress(&flags, terminal),
+        Command::Sweep(flags) => sweep(&flags, ranks, terminal),
+        Command::Compress(flags) if flags.work.train.is_some() => compress(&flags, ranks, terminal),
+        _ if ranks.count > 1 => Err(
+            "only `compress --train` and `sweep` can use several ranks; run this without mpirun"
+                .into(),
+        ),
+        Command::Compress(flags) => compress(&flags, ranks, terminal),
         Command::Inspect(flags) => inspect(&flags),
         Command::Eval(flags) => eval(&flags, terminal),
         Command::Bench(flags) => bench(&flags, terminal),
-        Command::Config { source } => config(&source),
+        Command::Config { source } => {
+            Ok(Config::named(&source.to_string_lossy(), Path::new(""))?.to_json())
+        }
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "tchpress", &mut script);
+            Ok(String::from_utf8(script)?)
+        }
     }
 }
 
-fn compress(flags: &Compress, terminal: &Terminal) -> Result<String> {
-    let inputs = [
-        &flags.plan.config,
-        &flags.plan.inputs.data,
-        &flags.val,
-        &flags.train,
-        &flags.run.reading.tokenizer,
-    ]
-    .into_iter()
-    .flatten();
-    paths::check_outputs(
-        [&flags.out].into_iter().chain(&flags.report),
-        inputs.chain([&flags.model]).chain(&flags.run.load_library),
-    )?;
-    let (config, model) = (flags.plan.config()?, flags.run.load(&flags.model)?);
-    let model =
-        flags.drop_method.iter().try_fold(model, |model, name| model.without_method(name))?;
-    let open =
-        |path: &Option<PathBuf>| path.as_deref().map(|path| flags.run.open(path)).transpose();
-    let builder = flags
-        .plan
-        .builder(&model, &config, &flags.run)?
-        .seed(flags.seed)
-        .on_progress(terminal.progress())
-        .with(open(&flags.val)?, SessionBuilder::validation)
-        .with(open(&flags.train)?, SessionBuilder::training_data)
-        .with(flags.batch_size, SessionBuilder::batch_size)
-        .with(flags.epochs, SessionBuilder::epochs)
+fn compress(flags: &Compress, ranks: Ranks, terminal: &Terminal) -> Result<String> {
+    let Compress { plan, work, out, .. } = flags;
+    crate::libtorch::keep_spare_memory();
+    if ranks.is_first() {
+        let inputs =
+            [&plan.config, &plan.inputs.data, &flags.val, &work.train].into_iter().flatten();
+        paths::check_outputs(
+            [out].into_iter().chain(&flags.report),
+            inputs.chain([&flags.model]).chain(work.run.files()),
+        )?;
+    }
+    let (config, model) = (plan.config()?, work.load(&flags.model)?);
+    let builder = work.builder(&model, &config, &plan.inputs, flags.val.as_ref(), terminal)?;
+    let session = builder
+        .export(plan.export)
         .with(&flags.checkpoint, SessionBuilder::checkpoint)
-        .with(flags.scoring.metric.clone(), SessionBuilder::metric)
-        .with(flags.scoring.output.as_deref(), SessionBuilder::output)
-        .with(flags.max_drop, SessionBuilder::max_drop);
-    let compressed = builder.build()?.finish()?;
+        .ranks(ranks)
+        .build()?;
+    if !ranks.is_first() {
+        return Ok(String::new());
+    }
+    let compressed = session.finish()?;
     // The model goes last, so that a failed run never replaces an earlier one.
     flags.report.iter().try_for_each(|path| compressed.summary().save(path))?;
-    compressed.save(&flags.out)?;
+    compressed.save(out)?;
     let summary = compressed.summary();
-    Ok(format!("{summary}\n\nWrote {}, with {}", flags.out.display(), summary.usage(&flags.out)))
+    Ok(format!("{summary}\n\nWrote {}, with {}", out.display(), summary.usage(out)))
+}
+
+fn sweep(flags: &Sweep, ranks: Ranks, terminal: &Terminal) -> Result<String> {
+    let Sweep { inputs, work, .. } = flags;
+    let (points, model) = (sweep::read_plan(&flags.plan)?, work.load(&flags.model)?);
+    let mut identity = work.settings();
+    (identity["--export"], identity["--input"]) =
+        (flags.export.label().into(), inputs.input.clone().into());
+    let files = [
+        ("model", Some(&flags.model)),
+        ("--data", inputs.data.as_ref()),
+        ("--val", Some(&flags.val)),
+        ("--train", work.train.as_ref()),
+        ("--tokenizer", work.run.reading.tokenizer.as_ref()),
+    ];
+    for (key, path) in files {
+        identity[key] = path.map(|path| crate::data::digest(path)).transpose()?.into();
+    }
+    let table = sweep::run(&points, &flags.out, &identity, ranks, &|config, checkpoints| {
+        let builder =
+            work.builder(&model, config, inputs, Some(&flags.val), terminal)?.export(flags.export);
+        builder
+            .with(work.train.as_ref().map(|_| checkpoints), SessionBuilder::checkpoint)
+            .build()?
+            .finish()
+    })?;
+    Ok(format!("{table}\n\nThe models, tables and plot are in {}.", flags.out.display()))
 }
 
 fn inspect(flags: &Inspect) -> Result<String> {
-    let (config, model) = (flags.plan.config()?, flags.run.load(&flags.model)?);
-    let inspection = flags.plan.builder(&model, &config, &flags.run)?.inspect()?;
+    let Inspect { plan, run, .. } = flags;
+    let inputs = [&plan.config, &plan.inputs.data].into_iter().flatten();
+    paths::check_outputs(&flags.dot, inputs.chain([&flags.model]).chain(run.files()))?;
+    let (config, model) = (plan.config()?, run.load(&flags.model)?);
+    let inspection = plan.inputs.builder(&model, &config, run)?.export(plan.export).inspect()?;
+    flags.dot.iter().try_for_each(|path| write_atomically(path, inspection.to_dot().as_bytes()))?;
     Ok(if flags.json { inspection.to_json() } else { inspection.to_string() })
 }
 
@@ -97,7 +114,7 @@ fn eval(flags: &Eval, terminal: &Terminal) -> Result<String> {
 
 fn bench(flags: &Bench, terminal: &Terminal) -> Result<String> {
     let models: Vec<Model> =
-        flags.models.iter().map(|path| flags.run.load(path)).collect::<Result<_>>()?;
+        flags.models.iter().map(|path| flags.run.load(path)).collect::<crate::Result<_>>()?;
     let mut builder = Benchmark::builder(&models).on_progress(terminal.progress());
     let mut sizes = flags.batch_size.clone();
     if let Some(example) = flags.inputs.example()? {
@@ -110,80 +127,4 @@ fn bench(flags: &Bench, terminal: &Terminal) -> Result<String> {
     let benchmark =
         sizes.into_iter().fold(builder, |builder, size| builder.batch_size(size)).run()?;
     Ok(if flags.json { benchmark.to_json() } else { benchmark.to_string() })
-}
-
-fn config(source: &Path) -> Result<String> {
-    let name = source.to_string_lossy();
-    let looks_like_a_file = source.is_file() || name.contains(['.', '/']);
-    let is_recipe = Config::recipe_names().any(|known| known == name) || !looks_like_a_file;
-    Ok(if is_recipe { Config::recipe(&name) } else { Config::open(source) }?.to_json())
-}
-
-impl Plan {
-    fn config(&self) -> tchpress::Result<Config> {
-        let recipe = || Config::recipe(self.recipe.as_deref().unwrap_or(DEFAULT_RECIPE));
-        self.config.as_ref().map_or_else(recipe, Config::open)
-    }
-
-    fn builder<'a>(
-        &self,
-        model: &'a Model,
-        config: &Config,
-        run: &Run,
-    ) -> Result<SessionBuilder<'a>> {
-        let builder = Session::builder(model, config).export(self.export);
-        Ok(match (&self.inputs.data, self.inputs.example()?) {
-            (Some(path), _) => builder.calibration(run.open(path)?),
-            (None, Some(example)) => builder.example(example),
-            (None, None) => builder,
-        })
-    }
-}
-
-impl Inputs {
-    fn example(&self) -> tchpress::Result<Option<Dataset>> {
-        (!self.input.is_empty()).then(|| Dataset::example(&self.input)).transpose()
-    }
-}
-
-impl Run {
-    fn open(&self, path: &Path) -> tchpress::Result<Dataset> {
-        let Reading { resize, crop, mean, std, tokenizer, max_length, text_column, label_column } =
-            &self.reading;
-        let options = DataOptions::default()
-            .with(*resize, DataOptions::resize)
-            .with(*crop, DataOptions::crop)
-            .with(mean.as_deref(), DataOptions::mean)
-            .with(std.as_deref(), DataOptions::std)
-            .with(tokenizer, DataOptions::tokenizer)
-            .with(*max_length, DataOptions::max_length)
-            .with(text_column.iter().map(String::as_str), DataOptions::text_column)
-            .with(label_column.as_deref(), DataOptions::label_column);
-        Dataset::open_with(path, &options)
-    }
-
-    fn load(&self, path: &Path) -> Result<Model> {
-        self.threads.into_iter().for_each(tchpress::tch::set_num_threads);
-        self.load_library.iter().try_for_each(tchpress::load_library)?;
-        let model = Model::load(path, self.device)?.with_method(&self.method)?;
-        Ok(self
-            .arg
-            .iter()
-            .try_fold(model, |model, (name, value)| model.with_argument(name, ivalue(value)))?)
-    }
-}
-
-fn ivalue(json: &Json) -> IValue {
-    match json {
-        Json::Null => IValue::None,
-        Json::Bool(value) => IValue::Bool(*value),
-        Json::Number(value) => {
-            value.as_i64().map_or(IValue::Double(value.as_f64().unwrap_or(f64::NAN)), IValue::Int)
-        }
-        Json::String(text) => IValue::String(text.clone()),
-        Json::Array(items) => IValue::GenericList(items.iter().map(ivalue).collect()),
-        Json::Object(entries) => IValue::GenericDict(
-            entries.iter().map(|(key, value)| (key.as_str().into(), ivalue(value))).collect(),
-        ),
-    }
 }

@@ -1,10 +1,11 @@
 //! The command line.
 
+use crate::views::ReportFormat;
+use crate::{Dataset, Export, Metric};
 use clap::builder::RangedU64ValueParser;
 use clap::{Args, Parser, Subcommand};
 use std::path::PathBuf;
-use tchpress::tch::Device;
-use tchpress::{Dataset, Export, Metric};
+use tch::Device;
 
 /// Makes PyTorch models smaller and faster, and writes TorchScript that stock libtorch runs.
 #[derive(Parser)]
@@ -30,11 +31,18 @@ pub enum Command {
     Eval(Eval),
     /// Time models side by side
     Bench(Bench),
+    /// Compress a model with each config of a plan, and compare the results
+    Sweep(Box<Sweep>),
     /// Check a recipe or config, and print it with its defaults
     Config {
         /// A recipe's name, or a JSON file
         #[arg(value_name = "NAME|FILE")]
         source: PathBuf,
+    },
+    /// Print a script that completes commands and flags in a shell
+    Completions {
+        /// The shell to write it for
+        shell: clap_complete::Shell,
     },
 }
 
@@ -50,15 +58,47 @@ pub struct Compress {
     /// Data to score the result on
     #[arg(long, value_name = "PATH")]
     pub val: Option<PathBuf>,
+    /// A folder for checkpoints; the same command resumes from it
+    #[arg(long, value_name = "DIR", requires = "train")]
+    pub checkpoint: Option<PathBuf>,
+    /// Also write the summary and each layer's decision (repeatable)
+    #[arg(long, value_name = "FILE.json|FILE.html", value_parser = report_path)]
+    pub report: Vec<PathBuf>,
+    #[command(flatten)]
+    pub work: Work,
+}
+
+#[derive(Args)]
+pub struct Sweep {
+    /// A TorchScript or .pt2 file
+    pub model: PathBuf,
+    /// A JSON file with a `base` config and the values to `vary`
+    #[arg(long, value_name = "FILE")]
+    pub plan: PathBuf,
+    /// The folder for the models, tables and plot; the same command resumes in it
+    #[arg(short = 'o', long = "out", value_name = "DIR")]
+    pub out: PathBuf,
+    #[command(flatten)]
+    pub inputs: Inputs,
+    /// Data to score each result on
+    #[arg(long, value_name = "PATH")]
+    pub val: PathBuf,
+    /// What the results compute with
+    #[arg(long, value_name = "cpu|portable|fake-quantize", default_value = "cpu")]
+    pub export: Export,
+    #[command(flatten)]
+    pub work: Work,
+}
+
+// What `compress` and `sweep` share.
+#[derive(Args)]
+pub struct Work {
     /// Data to train on: on its `labels`, or else to imitate the float model
     #[arg(long, value_name = "PATH")]
     pub train: Option<PathBuf>,
     /// How long to train [default: the config's, or 3]
     #[arg(long, value_name = "N", value_parser = positive(), requires = "train")]
     pub epochs: Option<usize>,
-    /// A folder for checkpoints; the same command resumes from it
-    #[arg(long, value_name = "DIR", requires = "train")]
-    pub checkpoint: Option<PathBuf>,
     /// Give layers their precision back until the result loses at most this much of the metric
     #[arg(long, value_name = "POINTS", requires = "val", allow_negative_numbers = true)]
     pub max_drop: Option<f64>,
@@ -67,9 +107,6 @@ pub struct Compress {
     /// Leave a method out of the result (repeatable)
     #[arg(long, value_name = "NAME")]
     pub drop_method: Vec<String>,
-    /// Also write the summary and each layer's decision (repeatable)
-    #[arg(long, value_name = "FILE.json", value_parser = report_path)]
-    pub report: Vec<PathBuf>,
     /// Samples in a call [default: 8, or 64 in training]
     #[arg(long, value_name = "N", value_parser = positive())]
     pub batch_size: Option<usize>,
@@ -86,6 +123,9 @@ pub struct Inspect {
     pub model: PathBuf,
     #[command(flatten)]
     pub plan: Plan,
+    /// Also draw the graph, with its quantizers and pruning clusters, for Graphviz
+    #[arg(long, value_name = "FILE")]
+    pub dot: Option<PathBuf>,
     /// Print JSON
     #[arg(long)]
     pub json: bool,
@@ -231,13 +271,12 @@ fn device(text: &str) -> Result<Device, String> {
     }
 }
 
-fn input_spec(text: &str) -> tchpress::Result<String> {
+fn input_spec(text: &str) -> crate::Result<String> {
     Dataset::example([text]).map(|_| text.to_owned())
 }
 
-fn report_path(text: &str) -> Result<PathBuf, String> {
-    let is_json = text.to_lowercase().ends_with(".json");
-    is_json.then(|| text.into()).ok_or_else(|| "a report's name must end in .json".to_owned())
+fn report_path(text: &str) -> crate::Result<PathBuf> {
+    ReportFormat::of(text.as_ref()).map(|_| text.into())
 }
 
 fn argument(text: &str) -> Result<(String, serde_json::Value), &'static str> {

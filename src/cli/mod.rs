@@ -3,9 +3,12 @@
 mod commands;
 mod flags;
 mod paths;
+mod setup;
 mod terminal;
 
+use crate::{libtorch, ranks};
 use clap::Parser;
+use clap::error::ErrorKind;
 use flags::Cli;
 use std::io::Write;
 use std::process::ExitCode;
@@ -13,24 +16,48 @@ use terminal::Terminal;
 
 type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
 
-pub fn main() -> ExitCode {
-    let cli = Cli::parse();
-    let terminal = Terminal::install(cli.quiet, cli.verbose);
-    let outcome = commands::run(cli.command, &terminal);
-    terminal.clear();
-    match outcome.and_then(|text| print(&text)) {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(error) => {
-            match error.downcast_ref() {
-                Some(tchpress::Error::ModelFormat { path, reason, python, .. }) => {
-                    tracing::error!("{}: {reason}:", path.display());
-                    writeln!(std::io::stderr(), "\n{python}").unwrap_or_default();
-                }
-                _ => tracing::error!("{error}"),
-            }
-            ExitCode::FAILURE
+/// The whole of the binary. It is no part of the library's promised interface.
+pub fn run_command_line() -> ExitCode {
+    let cli = match Cli::try_parse() {
+        Err(error) if error.kind() == ErrorKind::DisplayVersion => {
+            return exit_code(print(&version()));
         }
+        other => other.unwrap_or_else(|error| error.exit()),
+    };
+    ranks::run_job(|ranks| {
+        let is_follower = ranks.as_ref().is_ok_and(|ranks| !ranks.is_first());
+        let terminal = Terminal::install(cli.quiet || is_follower && !cli.verbose, cli.verbose);
+        let outcome = ranks
+            .map_err(Into::into)
+            .and_then(|ranks| commands::run(cli.command, ranks, &terminal));
+        terminal.clear();
+        exit_code(outcome.and_then(|text| if is_follower { Ok(()) } else { print(&text) }))
+    })
+}
+
+fn version() -> String {
+    let cuda = match libtorch::cuda_devices() {
+        None => "without CUDA".to_owned(),
+        Some(count) => format!("with CUDA, which sees {count} devices"),
+    };
+    let mpi = if cfg!(feature = "mpi") { "with" } else { "without" };
+    format!(
+        "tchpress {}, {mpi} MPI\nlibtorch {}, {cuda}",
+        env!("CARGO_PKG_VERSION"),
+        libtorch::version()
+    )
+}
+
+fn exit_code(outcome: Result<()>) -> ExitCode {
+    let Err(error) = outcome else { return ExitCode::SUCCESS };
+    match error.downcast_ref() {
+        Some(crate::Error::ModelFormat { path, reason, python, .. }) => {
+            tracing::error!("{}: {reason}:", path.display());
+            writeln!(std::io::stderr(), "\n{python}").unwrap_or_default();
+        }
+        _ => tracing::error!("{error}"),
     }
+    ExitCode::FAILURE
 }
 
 fn print(text: &str) -> Result<()> {

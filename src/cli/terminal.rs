@@ -1,9 +1,9 @@
 //! Messages and the progress bar, on stderr.
 
+use crate::Progress;
 use indicatif::{ProgressBar, ProgressDrawTarget, ProgressStyle};
 use std::fmt;
 use std::io::Write;
-use tchpress::Progress;
 use tracing::field::Field;
 use tracing::{Event, Level, Subscriber};
 use tracing_subscriber::filter::LevelFilter;

@@ -26,8 +26,8 @@ use serde_json::Value as Json;
 use std::path::Path;
 use std::str::FromStr;
 
-const CHECKPOINT_KEYS: [&str; 4] =
-    ["target_device", "compression", "optimizer", "accuracy_aware_training"];
+const CHECKPOINT_KEYS: [&str; 5] =
+    ["freeze_batch_norm", "target_device", "compression", "optimizer", "accuracy_aware_training"];
 const ROOT_KEYS: [&str; 3] = ["input_info", "target_device", "compression"];
 
 /// Which algorithms to run, and how. `docs/config.md` lists the keys.
@@ -40,9 +40,8 @@ pub struct Config {
     #[serde(flatten)]
     training: TrainingOptions,
     compression: Vec<Section>,
-    /// The keys that a checkpoint depends on, as they were written, since defaults may be added.
     #[serde(skip)]
-    as_written: Json,
+    source: Json,
 }
 
 impl Config {
@@ -61,6 +60,17 @@ impl Config {
         let path = path.as_ref();
         let text = read_text(path, limits::CONFIG_BYTES)?;
         text.parse().map_err(|error| Error::Config(format!("{}: {error}", path.display())))
+    }
+
+    /// A recipe, or a file, whose path starts at `folder`.
+    pub(crate) fn named(name: &str, folder: &Path) -> Result<Self> {
+        let path = folder.join(name);
+        let looks_like_a_file = path.is_file() || name.contains(['.', '/']);
+        if looks_like_a_file && !Self::recipe_names().any(|known| known == name) {
+            Self::open(path)
+        } else {
+            Self::recipe(name)
+        }
     }
 
     /// The config with its defaults filled in. It reads back as the same config.
@@ -95,8 +105,12 @@ impl Config {
         &self.training
     }
 
-    pub(crate) fn as_written(&self) -> &Json {
-        &self.as_written
+    /// The keys that a checkpoint depends on, as they were written, since defaults may be added.
+    pub(crate) fn as_written(&self) -> Json {
+        CHECKPOINT_KEYS
+            .iter()
+            .filter_map(|key| Some((*key, self.source.get(*key)?.clone())))
+            .collect()
     }
 
     pub(crate) fn input_specs(&self) -> Vec<InputSpec> {
@@ -108,16 +122,35 @@ impl FromStr for Config {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        let text = text.trim_start_matches('\u{feff}');
-        let (bytes, levels) = (limits::CONFIG_BYTES, limits::CONFIG_NESTING);
-        if text.len() as u64 > bytes || limits::json_nesting(text) > levels {
-            return Err(Error::Config(format!(
-                "it is past the limit of {bytes} bytes or of {levels} levels of nesting"
-            )));
-        }
-        let parsed = jsonc_parser::parse_to_serde_value::<Json>(text, &Default::default());
-        let Json::Object(mut root) = parsed.map_err(|error| Error::Config(error.to_string()))?
-        else {
+        Self::from_json(parse_json(text)?)
+    }
+}
+
+/// JSON with comments and trailing commas, within the limits.
+pub(crate) fn parse_json(text: &str) -> Result<Json> {
+    let text = text.trim_start_matches('\u{feff}');
+    let (bytes, levels) = (limits::CONFIG_BYTES, limits::CONFIG_NESTING);
+    if text.len() as u64 > bytes || limits::json_nesting(text) > levels {
+        return Err(Error::Config(format!(
+            "it is past the limit of {bytes} bytes or of {levels} levels of nesting"
+        )));
+    }
+    jsonc_parser::parse_to_serde_value(text, &Default::default())
+        .map_err(|error| Error::Config(error.to_string()))
+}
+
+impl Config {
+    pub(crate) fn root_keys() -> impl Iterator<Item = &'static str> {
+        ROOT_KEYS.into_iter().chain(TrainingOptions::KEYS)
+    }
+
+    /// The JSON that it was read from.
+    pub(crate) fn source(&self) -> &Json {
+        &self.source
+    }
+
+    pub(crate) fn from_json(source: Json) -> Result<Self> {
+        let Json::Object(mut root) = source.clone() else {
             return Err(Error::Config("a config must be a JSON object".to_owned()));
         };
         if let Some(version) = root.shift_remove("format_version").filter(|version| *version != 1) {
@@ -125,10 +158,7 @@ impl FromStr for Config {
                 "format_version is {version}, and this tchpress reads 1"
             )));
         }
-        let as_written = CHECKPOINT_KEYS
-            .iter()
-            .filter_map(|key| Some((*key, root.get(*key)?.clone())))
-            .collect();
+
         let training: Json =
             TrainingOptions::KEYS.iter().filter_map(|key| root.shift_remove_entry(*key)).collect();
         let [input_info, target_device, compression] = ROOT_KEYS.map(|key| root.shift_remove(key));
@@ -153,7 +183,7 @@ impl FromStr for Config {
             target_device,
             training,
             compression,
-            as_written,
+            source,
         })
     }
 }
@@ -169,14 +199,14 @@ fn refuse_slip(key: &str, has_algorithms: bool) -> Result<()> {
         strsim::damerau_levenshtein(&key.to_lowercase(), known)
             <= if known.len() > 8 { 2 } else { 1 }
     };
-    let meant = ROOT_KEYS.into_iter().chain(TrainingOptions::KEYS).find(is_near);
+    let meant = Config::root_keys().find(is_near);
     meant.map_or(Ok(()), |known| {
         Err(Error::Config(format!("`{key}` is not a root key; did you mean `{known}`?")))
     })
 }
 
 /// Deserializes the part of a config at `place`, with an error that gives the whole path.
-fn typed<T: DeserializeOwned>(json: Json, place: &str) -> Result<T> {
+pub(crate) fn typed<T: DeserializeOwned>(json: Json, place: &str) -> Result<T> {
     serde_path_to_error::deserialize(json).map_err(|error| {
         let path = match error.path().to_string() {
             path if path == "." => String::new(),

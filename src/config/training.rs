@@ -10,6 +10,8 @@ pub(crate) struct TrainingOptions {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub epochs: Option<u64>,
     #[serde(skip_serializing_if = "Option::is_none")]
+    pub freeze_batch_norm: Option<bool>,
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub optimizer: Option<OptimizerOptions>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub accuracy_aware_training: Option<AccuracyAware>,
@@ -131,7 +133,8 @@ impl Default for AccuracyParams {
 }
 
 impl TrainingOptions {
-    pub const KEYS: [&str; 4] = ["batch_size", "epochs", "optimizer", "accuracy_aware_training"];
+    pub const KEYS: [&str; 5] =
+        ["batch_size", "epochs", "freeze_batch_norm", "optimizer", "accuracy_aware_training"];
 
     /// `learns_masks` turns weight decay off by default, as NNCF does.
     pub(super) fn complete(&mut self, learns_masks: bool) -> Result<(), String> {

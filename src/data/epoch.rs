@@ -3,6 +3,7 @@
 use super::Feed;
 use crate::error::Result;
 use crate::libtorch::Value;
+use crate::ranks::Ranks;
 use std::ops::Range;
 use tch::Tensor;
 
@@ -11,6 +12,8 @@ const BATCHES_AHEAD: usize = 2;
 pub(crate) struct Step {
     pub arguments: Vec<Value>,
     pub labels: Option<Tensor>,
+    /// Of the whole batch.
+    pub share: f64,
 }
 
 impl Feed {
@@ -19,16 +22,22 @@ impl Feed {
         (self.sample_count() / self.batch_size()).max(1)
     }
 
-    /// Calls `consume` on the full batches at `positions`, while another thread reads the next.
+    /// Calls `consume` on this rank's part of the full batches at `positions`, while another thread reads the next.
     pub fn read_ahead(
         &self,
         positions: Range<usize>,
+        ranks: Ranks,
         mut consume: impl FnMut(usize, Step) -> Result<()>,
     ) -> Result<()> {
         let size = self.batch_size().min(self.sample_count());
         let read = |position: usize| -> Result<Step> {
-            let batch = self.batch_of(position * size, size);
-            Ok(Step { arguments: self.call(batch)?, labels: self.labels(batch)? })
+            let part = ranks.part_of(size);
+            let batch = self.batch_of(position * size + part.start, part.len());
+            Ok(Step {
+                arguments: self.call(batch)?,
+                labels: self.labels(batch)?,
+                share: part.len() as f64 / size as f64,
+            })
         };
         let (sender, receiver) = std::sync::mpsc::sync_channel(BATCHES_AHEAD);
         std::thread::scope(|scope| {

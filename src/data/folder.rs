@@ -31,7 +31,7 @@ fn is_litter(entry: &DirEntry) -> bool {
             || ["__macosx", "thumbs.db", "desktop.ini"].contains(&name.as_str()))
 }
 
-pub(super) fn list(folder: &Path, has_tokenizer: bool) -> Result<Listing> {
+pub(super) fn files(folder: &Path) -> Result<Vec<PathBuf>> {
     let mut files = Vec::new();
     for entry in WalkDir::new(folder)
         .follow_links(true)
@@ -42,6 +42,11 @@ pub(super) fn list(folder: &Path, has_tokenizer: bool) -> Result<Listing> {
         let entry = entry.map_err(|error| Error::file(folder, error))?;
         files.extend(entry.file_type().is_file().then(|| entry.into_path()));
     }
+    Ok(files)
+}
+
+pub(super) fn list(folder: &Path, has_tokenizer: bool) -> Result<Listing> {
+    let files = files(folder)?;
     let of = |known: &[&str]| -> Vec<PathBuf> {
         files.iter().filter(|path| known.contains(&extension(path).as_str())).cloned().collect()
     };

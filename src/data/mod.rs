@@ -4,6 +4,7 @@ mod archive;
 mod binding;
 mod column;
 mod dataset;
+mod digest;
 mod epoch;
 mod example;
 mod feed;
@@ -21,6 +22,7 @@ mod text_file;
 
 pub(crate) use archive::{Archive, Fault};
 pub use dataset::Dataset;
+pub(crate) use digest::{digest, digest_of};
 pub(crate) use epoch::Step;
 pub(crate) use example::InputSpec;
 pub(crate) use feed::{Batch, Feed};

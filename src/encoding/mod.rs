@@ -8,7 +8,7 @@ mod tensors;
 pub use fragment::Fragment;
 pub(crate) use fragment::{ListedFragment, Term};
 pub(crate) use groups::GroupedCodes;
-pub(crate) use packing::Packer;
+pub(crate) use packing::{Packer, cost};
 pub(crate) use tensors::{TensorIdentity, along, fresh_copy, is_finite, select, straight_through};
 
 use crate::error::Result;

@@ -196,7 +196,7 @@ fn smallest(first: Fragment, second: Fragment) -> Fragment {
 }
 
 /// About the bytes that it adds to a file.
-fn cost(fragment: &Fragment) -> usize {
+pub(crate) fn cost(fragment: &Fragment) -> usize {
     let (mut pending, mut seen, mut total) = (vec![fragment], Vec::new(), 0);
     while let Some(next) = pending.pop() {
         pending.extend(next.inputs());

@@ -13,6 +13,7 @@ pub(crate) use verify::Verifier;
 
 use crate::error::{Error, Result};
 use crate::graph::Graph;
+use crate::graph::WeightId;
 use crate::libtorch::{GRAPH_FILE, Module};
 use crate::rewrite::{DropDropout, FoldNorm, rewrite};
 use std::collections::HashMap;
@@ -58,6 +59,8 @@ pub(crate) struct Artifact {
     pub archive: Vec<u8>,
     /// The operator that runs each layer, by the layer's name.
     pub kernels: HashMap<String, String>,
+    /// About what each weight takes in the archive.
+    pub weight_bytes: HashMap<WeightId, u64>,
 }
 
 /// Removes what only training needs.
@@ -67,6 +70,10 @@ pub(crate) fn simplify(graph: &mut Graph) -> Result<()> {
 
 pub(crate) fn build(stripped: &Graph, export: Export) -> Result<Artifact> {
     let mut store = Store::new(stripped)?;
+    let weight_bytes = stripped
+        .weight_ids()
+        .map(|id| Ok((id, store.bytes_of(&stripped.weight(id).encoding)?)))
+        .collect::<Result<_>>()?;
     let listing = stripped.to_json(&mut |tensor| store.list(tensor))?;
     let mut lowered = stripped.clone();
     let kernels = lower::lower(&mut lowered, export)?;
@@ -75,6 +82,7 @@ pub(crate) fn build(stripped: &Graph, export: Export) -> Result<Artifact> {
     Ok(Artifact {
         archive: source.to_archive().map_err(|error| error.at("writing TorchScript"))?,
         kernels,
+        weight_bytes,
     })
 }
 

@@ -1,6 +1,7 @@
 //! The tensors that an export stores.
 
 use crate::encoding::Origin;
+use crate::encoding::{Encoding, cost};
 use crate::encoding::{Fragment, ListedFragment, Packer, TensorIdentity, fresh_copy};
 use crate::error::Result;
 use crate::graph::Graph;
@@ -44,6 +45,15 @@ impl Store {
     /// How the export gives `tensor` back.
     pub fn form_of(&self, tensor: &Tensor) -> Result<Fragment> {
         Ok(self.packed.get(&TensorIdentity::of(tensor)?).cloned().unwrap_or_else(|| tensor.into()))
+    }
+
+    pub fn bytes_of(&self, encoding: &Encoding) -> Result<u64> {
+        let (values, scale) = encoding.factors();
+        [values]
+            .into_iter()
+            .chain(scale)
+            .map(|tensor| Ok(cost(&self.form_of(tensor)?) as u64))
+            .sum()
     }
 
     pub fn list(&mut self, tensor: &Tensor) -> Result<ListedFragment> {

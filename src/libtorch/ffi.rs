@@ -13,6 +13,7 @@ pub(super) type Checked = unsafe extern "C" fn(*const Raw) -> *mut Raw;
 
 unsafe extern "C" {
     pub(super) fn tp_last_error() -> *const c_char;
+    pub(super) fn tp_version() -> *const c_char;
     pub(super) fn tp_load_cuda() -> bool;
 
     pub(super) fn tp_none() -> *mut Raw;

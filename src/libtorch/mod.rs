@@ -26,12 +26,22 @@ use crate::error::{Error, Result};
 use std::path::Path;
 use tch::Device;
 
-/// Makes sure that `device` can be used, loading libtorch's CUDA half if it is asked for.
+/// Of the libtorch that this was built against.
+pub(crate) fn version() -> String {
+    // SAFETY: it returns a string literal.
+    unsafe { std::ffi::CStr::from_ptr(ffi::tp_version()) }.to_string_lossy().into_owned()
+}
+
+/// Loads libtorch's CUDA half. Nothing if it has none.
+pub(crate) fn cuda_devices() -> Option<i64> {
+    // SAFETY: takes no arguments and only calls dlopen.
+    unsafe { ffi::tp_load_cuda() }.then(tch::Cuda::device_count)
+}
+
+/// Makes sure that `device` can be used.
 pub(crate) fn require_device(device: Device) -> Result<()> {
     let Device::Cuda(index) = device else { return Ok(()) };
-    // SAFETY: takes no arguments and only calls dlopen.
-    let loaded = unsafe { ffi::tp_load_cuda() };
-    let count = if loaded { tch::Cuda::device_count() } else { 0 };
+    let count = cuda_devices().unwrap_or(0);
     if (index as i64) < count {
         return Ok(());
     }

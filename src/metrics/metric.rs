@@ -36,7 +36,7 @@ pub struct Metric {
     start: Arc<dyn Fn() -> Box<dyn Scorer> + Send + Sync>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, serde::Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub(crate) enum Unit {
     Percent,
@@ -46,7 +46,7 @@ pub(crate) enum Unit {
 }
 
 /// A metric's result.
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, serde::Deserialize)]
 pub(crate) struct Score {
     pub name: String,
     pub unit: Unit,
@@ -65,6 +65,10 @@ impl Metric {
             unit: Unit::Points,
             start: Arc::new(move || Box::new(start())),
         }
+    }
+
+    pub(crate) fn name(&self) -> &str {
+        &self.name
     }
 
     /// The one that suits the output and the labels; where that is unclear, the signal to noise.
@@ -138,6 +142,15 @@ impl fmt::Debug for Metric {
 }
 
 impl Score {
+    pub fn of_noise(decibels: f64) -> Self {
+        Self {
+            name: "snr".to_owned(),
+            unit: Unit::Decibels,
+            score: decibels,
+            reference_score: None,
+        }
+    }
+
     /// The points that the model is worse than its reference.
     pub fn drop(&self) -> Option<f64> {
         Some(self.merit(self.reference_score?) - self.merit(self.score))

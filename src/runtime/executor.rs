@@ -112,7 +112,7 @@ impl<'a> Executor<'a> {
                     .norm(port.node)
                     .is_some_and(|norm| self.graph.weight(norm.mean).encoding.is_f32()) =>
             {
-                node.op.position("training")
+                node.op.position("training").filter(|_| !self.hooks.freezes_norms)
             }
             _ => None,
         };

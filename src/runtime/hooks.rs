@@ -74,6 +74,8 @@ pub(crate) struct Hooks<'a> {
     by_point: HashMap<InsertionPoint, Vec<Hook<'a>>>,
     /// BatchNorm learns from the batch, and dropout drops.
     pub is_training: bool,
+    /// BatchNorm keeps to its statistics even so.
+    pub freezes_norms: bool,
 }
 
 impl<'a> Hooks<'a> {

@@ -14,6 +14,7 @@ use crate::export::{Comparison, Export};
 use crate::graph::{Graph, Method};
 use crate::import;
 use crate::metrics::Metric;
+use crate::ranks::Ranks;
 use crate::rewrite::{DropActivationQuantizers, Metadata, Transform, apply_transforms, rewrite};
 use crate::runtime::{Executor, Hooks};
 use crate::summary::{Inspection, Progress, Reporter};
@@ -32,6 +33,7 @@ pub struct SessionBuilder<'a> {
     pub(super) steps_per_epoch: Option<usize>,
     pub(super) epochs: Option<usize>,
     pub(super) checkpoints: Option<PathBuf>,
+    pub(super) ranks: Ranks,
     judge: Judge,
     max_drop: Option<f64>,
     export: Export,
@@ -54,6 +56,7 @@ impl<'a> SessionBuilder<'a> {
             steps_per_epoch: None,
             epochs: None,
             checkpoints: None,
+            ranks: Ranks::ALONE,
             export: Export::default(),
             seed: 0,
             judge: Judge::default(),
@@ -99,6 +102,11 @@ impl<'a> SessionBuilder<'a> {
     /// Keeps a checkpoint of that training in `folder`, and resumes from one that is there.
     pub fn checkpoint(self, folder: impl Into<PathBuf>) -> Self {
         Self { checkpoints: Some(folder.into()), ..self }
+    }
+
+    /// Shares each batch of that training out among `ranks`. Only the first may finish the session.
+    pub(crate) fn ranks(self, ranks: Ranks) -> Self {
+        Self { ranks, ..self }
     }
 
     /// The number of samples in a call; by default 8, or 64 in training.
@@ -228,7 +236,7 @@ impl<'a> SessionBuilder<'a> {
         }
         let lacks_labels = feeds.training.as_ref().is_some_and(|feed| !feed.has_labels());
         let settings = vec![
-            ("config", self.config.as_written().clone()),
+            ("config", self.config.as_written()),
             ("method", method.signature.name.as_str().into()),
             ("set_of_transforms", self.transforms.iter().map(|own| own.name()).collect()),
             ("export", self.export.label().into()),
@@ -240,6 +248,7 @@ impl<'a> SessionBuilder<'a> {
             course,
             variables: Variables::new(model.device),
             step: 0,
+            freezes_norms: self.config.training().freeze_batch_norm == Some(true),
             distillation: self
                 .config
                 .distillation()
@@ -254,7 +263,7 @@ impl<'a> SessionBuilder<'a> {
             algorithms: constraints::around(algorithms),
             narrow_kind,
             released: Vec::new(),
-            config: self.config.as_written().clone(),
+            config: self.config.as_written(),
             judge: self.judge,
             max_drop: self.max_drop,
             precise: None,

@@ -87,10 +87,12 @@ impl Session {
         let restored = budget.as_ref().map_or(&[][..], |budget| &budget.restored);
         let (mut plan, counts, counted) = report::describe(&self, &stripped)?;
         report::note_restored(&mut plan, &stripped, restored);
-        let Artifact { archive, mut kernels } =
+        let Artifact { archive, mut kernels, weight_bytes } =
             self.progress.step("exporting", || export::build(&stripped, self.export))?;
         plan.layers.iter_mut().for_each(|layer| layer.kernel = kernels.remove(&layer.name));
 
+        let (original, original_counts, _) = report::describe(&self, &self.reference)?;
+        super::layer_changes::record(&self, &stripped, &weight_bytes, &original, &mut plan)?;
         let (example, method, device) = (self.feeds.example()?, &self.method, self.device);
         let simulate = |arguments| match restored {
             [] => self.simulate(arguments, Mode::Eval),
@@ -117,7 +119,7 @@ impl Session {
                 file_bytes: self.file_bytes,
                 latency_ms: latency[0],
                 accuracy: evaluation.reference_accuracy,
-                counts: report::describe(&self, &self.reference)?.1,
+                counts: original_counts,
             },
             after: Figures {
                 file_bytes: archive.len() as u64,

@@ -6,8 +6,10 @@ mod builder;
 mod evaluation;
 mod feeds;
 mod finish;
+mod layer_changes;
 mod left_float;
 mod model;
+mod outline;
 mod report;
 mod restore;
 #[cfg(test)]
@@ -76,6 +78,7 @@ pub struct Session {
     course: Option<Course>,
     variables: Variables,
     step: u64,
+    freezes_norms: bool,
     distillation: Option<Distillation>,
     /// From the last call in training mode.
     distillation_loss: Option<Tensor>,
@@ -148,6 +151,7 @@ impl Session {
     fn simulate(&self, arguments: Vec<Value>, mode: Mode) -> Result<Value> {
         let mut hooks = Hooks::default();
         hooks.is_training = mode == Mode::Train;
+        hooks.freezes_norms = self.freezes_norms;
         if hooks.is_training {
             prefer_channels_last(&self.graph, self.method.body, self.device, &mut hooks);
         }

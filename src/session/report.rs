@@ -25,6 +25,7 @@ pub(super) fn inspection(session: &Session) -> Result<Inspection> {
         file_bytes: session.file_bytes,
         nodes: graph.nodes().into_iter().filter(|id| !graph.node(*id).name.is_empty()).count(),
         counts,
+        outline: super::outline::outline(graph, body, &plan),
         first_layers: names(graph.first_of(body, &Kind::WEIGHTED)),
         last_layers: names(graph.last_of(body, &Kind::WEIGHTED)),
         plan,
@@ -105,6 +106,8 @@ fn layer_report(
         read_by: readers.into_iter().map(|reader| graph.node(reader).label().to_owned()).collect(),
         kernel: None,
         decisions: Vec::new(),
+        change: None,
+        kept_filters: None,
     })
 }
 

@@ -1,15 +1,21 @@
 //! Plain data about a run. `views` turns it into text and JSON.
 
 mod measurements;
+mod outline;
 mod plan;
 mod progress;
+mod sweep;
 
 pub use measurements::{Benchmark, Evaluation};
 pub(crate) use measurements::{EpochReport, Timing};
+pub(crate) use outline::{Outline, Vertex};
 pub use plan::Inspection;
-pub(crate) use plan::{ClusterReport, Counts, Decision, LayerReport, Plan, QuantizerReport};
+pub(crate) use plan::{
+    ClusterReport, Counts, Decision, LayerChange, LayerReport, Plan, QuantizerReport,
+};
 pub use progress::Progress;
 pub(crate) use progress::Reporter;
+pub(crate) use sweep::{Outcome, SweepRow, SweepTable};
 
 use crate::data::InputSpec;
 use crate::libtorch::Signature;

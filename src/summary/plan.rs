@@ -15,6 +15,8 @@ pub struct Inspection {
     pub(crate) counts: Counts,
     pub(crate) first_layers: Vec<String>,
     pub(crate) last_layers: Vec<String>,
+    #[serde(skip)]
+    pub(crate) outline: super::Outline,
     #[serde(flatten)]
     pub(crate) plan: Plan,
 }
@@ -52,6 +54,22 @@ pub(crate) struct LayerReport {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub kernel: Option<String>,
     pub decisions: Vec<Decision>,
+    #[serde(flatten)]
+    pub change: Option<LayerChange>,
+    /// The original's filters that it still has, if it lost any.
+    #[serde(skip)]
+    pub kept_filters: Option<Vec<i64>>,
+}
+
+/// A layer of the export beside the original's. A layer that is new has no original.
+#[derive(Clone, Debug, Serialize)]
+pub(crate) struct LayerChange {
+    /// Of its weight in the file. A shared weight counts for its first layer.
+    pub bytes: u64,
+    pub original_bytes: Option<u64>,
+    pub original_flops: Option<i64>,
+    /// Of its output on one sample, with the errors of all layers before it.
+    pub snr_db: Option<f64>,
 }
 
 #[derive(Clone, Debug, Serialize)]
@@ -73,6 +91,10 @@ pub(crate) struct QuantizerReport {
     /// The values that it can represent, once it is fitted.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub range: Option<[f64; 2]>,
+    /// Adjacent quantizers, which meet in a layer or share one, have the same number.
+    pub group: usize,
+    #[serde(skip)]
+    pub points: Vec<crate::runtime::InsertionPoint>,
 }
 
 /// Layers whose filters can only be pruned together.
@@ -89,6 +111,17 @@ pub(crate) struct ClusterReport {
     pub reason: Option<String>,
 }
 
+impl Decision {
+    /// Whether the algorithm left the layer alone, wholly or in part.
+    pub fn falls_short(&self) -> bool {
+        self.decision.starts_with("not ")
+            || matches!(
+                self.decision.as_str(),
+                "left alone" | "weight quantized" | "restored to float"
+            )
+    }
+}
+
 impl LayerReport {
     pub fn has_integer_kernel(&self) -> bool {
         self.kernel.as_ref().is_some_and(|kernel| kernel.starts_with("onednn::q"))
@@ -96,8 +129,12 @@ impl LayerReport {
 }
 
 impl Plan {
+    pub fn layer(&mut self, name: &str) -> Option<&mut LayerReport> {
+        self.layers.iter_mut().find(|report| report.name == name)
+    }
+
     pub fn decide(&mut self, layer: &str, decision: Decision) {
-        if let Some(report) = self.layers.iter_mut().find(|report| report.name == layer) {
+        if let Some(report) = self.layer(layer) {
             report.decisions.push(decision);
         }
     }

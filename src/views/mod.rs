@@ -1,8 +1,14 @@
-//! Summaries as terminal text and as JSON.
+//! Summaries as terminal text, JSON, HTML, DOT, CSV and SVG.
 
-mod json;
+mod charts;
+mod dot;
+mod files;
+mod html;
 mod measurements;
 mod plan;
 mod summary;
+mod sweep;
 mod text;
 mod usage;
+
+pub(crate) use files::ReportFormat;

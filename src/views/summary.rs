@@ -8,7 +8,21 @@ use std::fmt;
 
 impl fmt::Display for Summary {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        writeln!(f, "{}\n", table(&["", "before", "after", ""], 1..3, self.rows()))?;
+        write!(f, "{}\n\n{}", table(&["", "before", "after", ""], 1..3, self.rows()), Notes(self))
+    }
+}
+
+/// The sentences under the table.
+pub(super) struct Notes<'a>(pub &'a Summary);
+
+impl fmt::Display for Notes<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.write_notes(f)
+    }
+}
+
+impl Summary {
+    fn write_notes(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let layers = &self.plan.layers;
         let integer = layers.iter().filter(|layer| layer.has_integer_kernel()).count();
         let stored = layers.iter().filter(|layer| layer.stored_as.starts_with("int")).count();
@@ -19,7 +33,7 @@ impl fmt::Display for Summary {
                 "Of {total} layers, {stored} have integer weights and {integer} run on integer kernels."
             )?;
         }
-        self.left_float.fmt(f)?;
+        write!(f, "{}", self.left_float)?;
         let Verification { batch_sizes, snr_db, floor_db } = &self.verification;
         let sizes = batch_sizes.iter().map(usize::to_string).collect::<Vec<_>>().join(" and ");
         let (export, ratio) = (self.export, decibels(*snr_db));
@@ -45,10 +59,7 @@ impl fmt::Display for Summary {
             _ => write!(f, "Scores are on made-up input; --val gives real ones."),
         }
     }
-}
-
-impl Summary {
-    fn rows(&self) -> Vec<Vec<String>> {
+    pub(super) fn rows(&self) -> Vec<Vec<String>> {
         let Self { before, after, .. } = self;
         let size = [bytes(before.file_bytes), bytes(after.file_bytes), percent(self.size_ratio())];
         let speedup = format!("{:.2}x the speed", before.latency_ms / after.latency_ms);

@@ -8,8 +8,8 @@ use std::path::Path;
 
 impl Summary {
     /// The signature of the method that was calibrated, and Rust that calls it in the file at `path`.
-    pub fn usage(&self, path: impl AsRef<Path>) -> String {
-        let lines = code(&self.signature, &self.example, path.as_ref());
+    pub(crate) fn usage(&self, path: &Path) -> String {
+        let lines = code(&self.signature, &self.example, path);
         let lines: Vec<String> =
             lines.iter().map(|line| format!("    {}", printable(line))).collect();
         format!("{}\n\n{}", printable(&self.signature.to_string()), lines.join("\n"))

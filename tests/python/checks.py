@@ -44,7 +44,14 @@ def operators(script):
 
 
 def integer_kernels(script):
-    return sum(count for name, count in operators(script).items() if name.startswith("onednn::q"))
+    """A kernel that has a form for each kind of CPU counts once."""
+    found = operators(script)
+    kernels = sum(count for name, count in found.items() if name.startswith("onednn::q"))
+    return kernels - found["mkldnn::_is_mkldnn_bf16_supported"]
+
+
+def fused_adds(script):
+    return sum(".binary" in node.schema() for node in script.inlined_graph.nodes())
 
 
 def flops(model, x):

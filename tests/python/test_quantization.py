@@ -68,7 +68,7 @@ def test_a_concat_shares_its_scale_with_inputs_that_are_alike(press, gain, share
     result = press.save(model, SAMPLE).compress(int8())
     reasons = [q["reason"] for q in quantizers(press.report, "activation").values()]
     assert sum("on the scale of" in reason for reason in reasons) == shared
-    assert (operators(result)["aten::to"] == 1) == (shared == 2)
+    assert (operators(result)["aten::to"] == 2) == (shared == 2)
 
 
 @pytest.mark.parametrize(

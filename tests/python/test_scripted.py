@@ -174,7 +174,10 @@ def test_a_norm_written_as_arithmetic_is_folded(press, form):
     for buffer in model[1].buffers():
         buffer.uniform_(0.5, 2)
     result = press.save(model, images(3, 8, 8), form).compress([], "--export", "portable")
-    assert {name for name in operators(result) if "aten" in name} == {"aten::conv2d", "aten::relu"}
+    assert {name for name in operators(result) if "aten" in name} == {
+        "aten::conv2d",
+        "aten::relu",
+    }
     assert_close(result, model, images(3, 8, 8), 80)
 
 

@@ -54,7 +54,9 @@ def test_fused_operators_run_on_integer_kernels_at_any_size(press, mask, layer):
     assert_close(press.compress([]), model, tokens, 80)
     result = press.compress(INT8)
     assert integer_kernels(result) == 10
-    assert not {"aten::linear", "aten::relu", "aten::gelu"} & set(operators(result))
+    assert not {"aten::linear", "aten::relu", "aten::relu_", "aten::gelu", "aten::gelu_"} & set(
+        operators(result)
+    )
     assert_close(result, model, lambda count: tokens(count, 20), 20)
 
 

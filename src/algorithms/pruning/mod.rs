@@ -33,15 +33,18 @@ pub(crate) const NAME: &str = "filter_pruning";
 
 pub(crate) struct Pruning {
     options: Options,
-    /// The dry run, and how many channels each of its clusters loses, once that is known.
-    outcome: Option<(Analysis, Option<Vec<usize>>)>,
+    analysis: Option<Analysis>,
+    /// How many channels each cluster loses, once that is known.
+    removed: Option<Vec<usize>>,
+    /// Which those are. An inspection does not choose them.
+    removal: Removal,
     /// In training, unless the schedule starts at its target and the cut is made at once.
     gradual: Option<Gradual>,
 }
 
 impl Pruning {
     pub fn new(options: Options) -> Self {
-        Self { options, outcome: None, gradual: None }
+        Self { options, analysis: None, removed: None, removal: Removal::default(), gradual: None }
     }
 
     fn analyse(&self, graph: &Graph, context: &Context) -> Result<Analysis> {
@@ -159,7 +162,7 @@ impl Algorithm for Pruning {
         if context.training.is_some_and(|course| {
             course.adapts_levels || !self.options.schedule(course).is_constant()
         }) {
-            self.outcome = Some((analysis, None));
+            self.analysis = Some(analysis);
             return Ok(());
         }
         let (rankings, removed) = self.choose(graph, &analysis, context, target)?;
@@ -171,19 +174,20 @@ impl Algorithm for Pruning {
         } else {
             self.cut_and_repair(graph, &analysis, &removal, context)?;
         }
-        self.outcome = Some((analysis, Some(removed)));
+        (self.analysis, self.removed, self.removal) = (Some(analysis), Some(removed), removal);
         Ok(())
     }
 
     /// Only an inspection comes here without having cut.
     fn place(&mut self, graph: &Graph, context: &Context) -> Result<()> {
-        if self.outcome.is_none() {
+        if self.analysis.is_none() {
             let analysis = self.analyse(graph, context)?;
             // The clusters show why a target is out of reach, so they are listed all the same.
             let uniform =
                 Budget::new(graph, context.body, &analysis).uniform(self.options.target());
             let removed = uniform.inspect_err(|error| tracing::warn!("{error}")).ok();
-            self.outcome = Some((analysis, removed.filter(|_| !self.options.params.all_weights)));
+            (self.analysis, self.removed) =
+                (Some(analysis), removed.filter(|_| !self.options.params.all_weights));
         }
         Ok(())
     }
@@ -194,7 +198,9 @@ impl Algorithm for Pruning {
         context: &Context,
         variables: &mut Variables,
     ) -> Result<()> {
-        if let (Some((analysis, None)), Some(course)) = (&self.outcome, context.training) {
+        if let (Some(analysis), None, Some(course)) =
+            (&self.analysis, &self.removed, context.training)
+        {
             let mut stored =
                 analysis.layers.iter().map(|tracked| &graph.weight(tracked.layer.weight).encoding);
             if let Some(origin) = stored.find_map(|encoding| encoding.origin()) {
@@ -211,7 +217,7 @@ impl Algorithm for Pruning {
 
     fn advance(&mut self, graph: &Graph, context: &Context, step: u64) -> Result<()> {
         let due = self.pace().map(|pace| pace.advance(step, || Ok(None))).transpose()?.flatten();
-        let (Some(level), Some((analysis, _)), Some(gradual)) = (due, &self.outcome, &self.gradual)
+        let (Some(level), Some(analysis), Some(gradual)) = (due, &self.analysis, &self.gradual)
         else {
             return Ok(());
         };
@@ -240,13 +246,13 @@ impl Algorithm for Pruning {
     }
 
     fn finish_training(&mut self) -> Result<()> {
-        if let (Some((analysis, removed)), Some(gradual)) = (&mut self.outcome, &self.gradual) {
-            let removal = gradual.removal(analysis)?;
-            *removed = Some(
+        if let (Some(analysis), Some(gradual)) = (&self.analysis, &self.gradual) {
+            self.removal = gradual.removal(analysis)?;
+            self.removed = Some(
                 analysis
                     .clusters
                     .iter()
-                    .map(|c| c.channels.len() - removal.kept(&c.channels).len())
+                    .map(|c| c.channels.len() - self.removal.kept(&c.channels).len())
                     .collect(),
             );
         }
@@ -254,21 +260,21 @@ impl Algorithm for Pruning {
     }
 
     fn attach<'a>(&'a self, hooks: &mut Hooks<'a>) {
-        if let (Some((analysis, _)), Some(gradual)) = (&self.outcome, &self.gradual) {
+        if let (Some(analysis), Some(gradual)) = (&self.analysis, &self.gradual) {
             gradual.attach(analysis, hooks);
         }
     }
 
     fn shrink(&self, graph: &mut Graph) -> Result<()> {
-        let (Some((analysis, _)), Some(gradual)) = (&self.outcome, &self.gradual) else {
+        let (Some(analysis), Some(gradual)) = (&self.analysis, &self.gradual) else {
             return Ok(());
         };
         cut::cut(graph, analysis, &gradual.removal(analysis)?)
     }
 
     fn describe(&self, graph: &Graph, plan: &mut Plan) {
-        if let Some((analysis, removed)) = &self.outcome {
-            report::describe(graph, analysis, removed.as_deref(), plan);
+        if let Some(analysis) = &self.analysis {
+            report::describe(graph, analysis, self.removed.as_deref(), &self.removal, plan);
         }
     }
 }

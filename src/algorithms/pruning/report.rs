@@ -1,6 +1,7 @@
 //! Clusters, and what became of each layer, as plain data.
 
 use super::NAME;
+use super::analysis::Removal;
 use super::analysis::{Analysis, Cluster};
 use crate::graph::Graph;
 use crate::ops::Kind;
@@ -11,6 +12,7 @@ pub(super) fn describe(
     graph: &Graph,
     analysis: &Analysis,
     removed: Option<&[usize]>,
+    removal: &Removal,
     plan: &mut Plan,
 ) {
     let name = |id| graph.node(id).name.clone();
@@ -20,6 +22,11 @@ pub(super) fn describe(
     let lost = |index: usize, cluster: &Cluster| {
         removed.map(|all| all[index]).or(cluster.blocked.as_ref().map(|_| 0))
     };
+    for tracked in analysis.layers.iter().filter(|tracked| removal.touches(&tracked.outputs)) {
+        plan.layer(&name(tracked.layer.node))
+            .into_iter()
+            .for_each(|report| report.kept_filters = Some(removal.kept(&tracked.outputs)));
+    }
     let mut memberships = vec![Vec::new(); analysis.layers.len()];
     for (index, cluster) in analysis.clusters.iter().enumerate() {
         cluster

@@ -13,6 +13,7 @@ mod options;
 mod placement;
 mod precision;
 mod ranges;
+mod report;
 mod rounding;
 mod settings;
 mod smoothing;
@@ -29,10 +30,9 @@ use crate::error::Result;
 use crate::graph::{Graph, Layer};
 use crate::runtime::prefer_channels_last;
 use crate::runtime::{Hooks, InsertionPoint};
-use crate::summary::{Decision, Plan, QuantizerReport};
+use crate::summary::Plan;
 use activations::ActivationQuantizer;
 use layers::{Choice, LayerPlanner, Treatment};
-use levels::Format;
 use options::Role;
 use std::collections::HashSet;
 use training::Training;
@@ -243,50 +243,6 @@ impl Algorithm for Quantization {
     }
 
     fn describe(&self, graph: &Graph, plan: &mut Plan) {
-        for Choice { node, treatment, reason } in &self.choices {
-            let decision = match treatment {
-                Treatment::Float => "not quantized",
-                Treatment::WeightOnly => "weight quantized",
-                Treatment::Full => "weight and input quantized",
-            };
-            let decision = Decision {
-                algorithm: NAME.to_owned(),
-                decision: decision.to_owned(),
-                reason: reason.clone(),
-            };
-            plan.decide(&graph.node(*node).name, decision);
-        }
-        let report =
-            |point: InsertionPoint, kind, format: Format, reason: &String, range| QuantizerReport {
-                name: point.name(graph),
-                kind,
-                bits: format.bits,
-                mode: format.mode.label(),
-                per_channel: format.per_channel,
-                reason: reason.clone(),
-                range,
-            };
-        for WeightQuantizer { layer, format, reason, levels, .. } in &self.weights {
-            let range = levels.as_ref().and_then(|levels| levels.span().ok());
-            plan.quantizers.push(report(
-                InsertionPoint::Weight(layer.weight),
-                "weight",
-                *format,
-                reason,
-                range,
-            ));
-        }
-        for ActivationQuantizer { points, format, reason, is_concat, grid, .. } in
-            self.activations.iter().rev()
-        {
-            let kind = if *is_concat { "concat" } else { "activation" };
-            plan.quantizers.push(report(
-                points[0],
-                kind,
-                *format,
-                reason,
-                grid.as_ref().map(|grid| grid.span),
-            ));
-        }
+        report::describe(self, graph, plan);
     }
 }

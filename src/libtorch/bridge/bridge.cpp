@@ -11,6 +11,7 @@
 #include <torch/csrc/jit/ir/ir.h>
 #include <torch/csrc/jit/runtime/operator.h>
 #include <torch/csrc/jit/serialization/import.h>
+#include <torch/headeronly/version.h>
 
 #include <map>
 #include <set>
@@ -51,6 +52,7 @@ c10::ArrayRef<IValue> fields(const IValue& value) {
 
 }  // namespace
 
+extern "C" const char* tp_version() { return TORCH_VERSION; }
 extern "C" const char* tp_last_error() { return last_error.c_str(); }
 
 #include "types.inc"

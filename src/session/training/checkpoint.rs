@@ -7,7 +7,6 @@ use indexmap::IndexMap;
 use safetensors::tensor::{SafeTensors, TensorView};
 use serde::{Deserialize, Serialize};
 use serde_json::Value as Json;
-use sha2::{Digest, Sha256};
 use std::cell::OnceCell;
 use std::path::{Path, PathBuf};
 use tch::{Device, Tensor};
@@ -30,11 +29,8 @@ impl Identity {
 
     pub(super) fn describe(&self) -> Result<IndexMap<String, Json>> {
         if self.model_hash.get().is_none() {
-            let bytes =
-                std::fs::read(&self.model).map_err(|error| Error::file(&self.model, error))?;
-            self.model_hash.get_or_init(|| {
-                Sha256::digest(bytes).iter().map(|byte| format!("{byte:02x}")).collect()
-            });
+            let digest = crate::data::digest(&self.model)?;
+            self.model_hash.get_or_init(|| digest);
         }
         let model = ("model", self.model_hash.get().cloned().into());
         Ok([model]
@@ -86,15 +82,21 @@ impl Checkpoint {
             other => other.map_err(|error| Error::file(&path, error))?,
         };
         let checkpoint = Self::from_bytes(&bytes).map_err(|cause| Error::file(&path, cause))?;
-        match identity.iter().find(|(key, value)| {
-            checkpoint.identity.get(*key).is_some_and(|stored| stored != *value)
-        }) {
-            Some((key, _)) => Err(Error::file(
+        match checkpoint.difference(identity) {
+            Some(key) => Err(Error::file(
                 &path,
-                format!("it was written for another {}; use another folder", key.replace('_', " ")),
+                format!("it was written for another {key}; use another folder"),
             )),
             None => Ok(Some(checkpoint)),
         }
+    }
+
+    /// What it differs from `identity` in, in words.
+    pub fn difference(&self, identity: &IndexMap<String, Json>) -> Option<String> {
+        let differs = |(key, value): &(&String, &Json)| {
+            self.identity.get(*key).is_some_and(|stored| stored != *value)
+        };
+        identity.iter().find(differs).map(|(key, _)| key.replace('_', " "))
     }
 
     /// Copies into all of `targets`, or into none if one does not fit.
@@ -119,7 +121,7 @@ impl Checkpoint {
         Ok(())
     }
 
-    fn to_bytes(&self) -> Result<Vec<u8>, Box<dyn std::error::Error>> {
+    pub fn to_bytes(&self) -> Result<Vec<u8>, Box<dyn std::error::Error>> {
         let mut contents = Vec::new();
         for (name, tensor) in &self.tensors {
             let kind = tensor.f_kind()?;
@@ -154,7 +156,7 @@ impl Checkpoint {
         )?)
     }
 
-    fn from_bytes(bytes: &[u8]) -> Result<Self, String> {
+    pub fn from_bytes(bytes: &[u8]) -> Result<Self, String> {
         let damaged = |cause: &dyn std::fmt::Display| {
             format!("it is damaged or not a checkpoint ({cause}); remove it to start again")
         };

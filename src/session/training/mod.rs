@@ -7,6 +7,7 @@ mod optimizer;
 mod plan;
 mod rate;
 mod run;
+mod together;
 
 pub(super) use checkpoint::Identity;
 pub(super) use run::Run;

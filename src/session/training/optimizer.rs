@@ -51,14 +51,23 @@ impl Optimizer {
         })
     }
 
-    /// Uses up the gradients. `count` is the number of this step, from 1.
-    pub fn step(&mut self, rate: f64, count: u64) -> Result<()> {
+    /// One for each variable that learns. A resumed run has none where one left alone has zeros.
+    pub fn gradients(&self) -> Result<Vec<Tensor>> {
+        let gradient = |slot: &Slot| {
+            Ok(match slot.variable.f_grad()? {
+                stored if stored.defined() => stored,
+                _ => slot.variable.f_zeros_like()?,
+            })
+        };
+        self.slots.iter().map(gradient).collect()
+    }
+
+    /// Uses up the `gradients`. `count` is the number of this step, from 1.
+    pub fn step(&mut self, gradients: Vec<Tensor>, rate: f64, count: u64) -> Result<()> {
         let _guard = tch::no_grad_guard();
-        for Slot { variable, learning, moments, .. } in &mut self.slots {
-            let mut stored = variable.f_grad()?;
-            // A resumed run has no gradient where one left alone has zeros.
-            let mut gradient =
-                if stored.defined() { stored.shallow_clone() } else { variable.f_zeros_like()? };
+        for (Slot { variable, learning, moments, .. }, mut gradient) in
+            self.slots.iter_mut().zip(gradients)
+        {
             let rate = match *learning {
                 Learning::Compression(factor) => rate * factor,
                 _ if self.weight_decay == 0.0 => rate,
@@ -69,9 +78,7 @@ impl Optimizer {
                 OptimizerMethod::Adam => adam(self.params, &gradient, moments, rate, count)?,
             };
             drop(variable.f_sub_(&change)?);
-            if stored.defined() {
-                drop(stored.f_zero_()?);
-            }
+            drop(gradient.f_zero_()?);
         }
         Ok(())
     }
@@ -133,7 +140,7 @@ mod tests {
         for count in 1..10 {
             let loss = |weight: &Tensor| (weight - noise(&[20], count)).square().sum(None);
             loss(&own).backward();
-            optimizer.step(0.05, count).unwrap();
+            optimizer.step(optimizer.gradients().unwrap(), 0.05, count).unwrap();
             reference.backward_step(&loss(&theirs));
         }
         assert!(decibels(&own, &theirs) > 100.0);
@@ -145,7 +152,8 @@ mod tests {
         let both = [Learning::Weight, Learning::Compression(1.0)]
             .map(|learning| variables.add("v", &Tensor::from(1f32), learning).unwrap());
         let options = serde_json::from_str(r#"{"type": "SGD", "weight_decay": 0.5}"#).unwrap();
-        Optimizer::new(&options, &variables).unwrap().step(1.0, 1).unwrap();
+        let mut optimizer = Optimizer::new(&options, &variables).unwrap();
+        optimizer.step(optimizer.gradients().unwrap(), 1.0, 1).unwrap();
         assert_eq!(both.map(|variable| variable.double_value(&[])), [0.5, 1.0]);
     }
 }

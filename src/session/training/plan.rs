@@ -49,6 +49,9 @@ impl SessionBuilder<'_> {
                     "the config's `batch_size`, `epochs`, `optimizer` and `accuracy_aware_training` have no effect without --train"
                 );
             }
+            if options.freeze_batch_norm.is_some() && self.steps_per_epoch.is_none() {
+                tracing::warn!("`freeze_batch_norm` has no effect without --train");
+            }
             if self.config.distillation().is_some() && self.steps_per_epoch.is_none() {
                 tracing::warn!("`knowledge_distillation` has no effect without --train");
             }
@@ -59,7 +62,20 @@ impl SessionBuilder<'_> {
             };
             return Ok((self.steps_per_epoch.map(course), None));
         };
-        self.checkpoints.as_deref().map(prepare_folder).transpose()?;
+        let is_shared = self.ranks.count > 1;
+        first_fault([
+            (
+                is_shared && !feed.is_dynamic(),
+                "the model takes only one batch size, so ranks cannot share a batch",
+            ),
+            (
+                feed.batch_size().min(feed.sample_count()) < self.ranks.count,
+                "a batch needs a sample for each rank; raise --batch-size",
+            ),
+        ])
+        .map_err(Error::Config)?;
+        let checkpoints = self.checkpoints.clone().filter(|_| self.ranks.is_first());
+        checkpoints.as_deref().map(prepare_folder).transpose()?;
         let most = aware.map(|aware| {
             aware
                 .params
@@ -85,7 +101,8 @@ impl SessionBuilder<'_> {
             epochs,
             optimizer: options.optimizer(),
             accuracy_aware: aware,
-            checkpoints: self.checkpoints.clone(),
+            checkpoints,
+            ranks: self.ranks,
         };
         Ok((Some(course), Some(run)))
     }

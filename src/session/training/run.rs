@@ -1,6 +1,7 @@
 //! The built-in training loop.
 
 use super::accuracy_aware::{Next, Search, Standing};
+use super::checkpoint::Checkpoint;
 use super::optimizer::Optimizer;
 use super::rate::{Plateau, rate};
 use super::{diverged, labels};
@@ -10,6 +11,7 @@ use crate::encoding::fresh_copy;
 use crate::error::{Error, Result};
 use crate::libtorch::KeepMemory;
 use crate::metrics::choose_output;
+use crate::ranks::Ranks;
 use crate::session::{Mode, Session};
 use crate::summary::{EpochReport, Evaluation};
 use serde::{Deserialize, Serialize};
@@ -26,6 +28,7 @@ pub(in crate::session) struct Run {
     pub optimizer: OptimizerOptions,
     pub accuracy_aware: Option<AccuracyAware>,
     pub checkpoints: Option<PathBuf>,
+    pub ranks: Ranks,
 }
 
 /// What a checkpoint needs beside tensors. Data order and dropout follow from the seed and the step.
@@ -39,12 +42,12 @@ pub(super) struct State {
     is_stopped: bool,
 }
 
-struct Trainer<'a> {
-    session: &'a mut Session,
-    run: &'a Run,
+pub(super) struct Trainer<'a> {
+    pub session: &'a mut Session,
+    pub run: &'a Run,
     steps_per_epoch: u64,
-    optimizer: Optimizer,
-    state: State,
+    pub optimizer: Optimizer,
+    pub state: State,
     /// A copy of the variables at the search's best point.
     best: Vec<(String, Tensor)>,
     saved_at: Instant,
@@ -63,14 +66,15 @@ impl Run {
             best: Vec::new(),
             saved_at: Instant::now(),
         };
-        trainer.start()?;
+        trainer.as_first_rank(Trainer::start)?;
         let _guard = KeepMemory::start();
         while !trainer.state.is_stopped && (trainer.state.history.len() as u64) < self.epochs {
             trainer.train_epoch()?;
-            trainer.close_epoch()?;
-            trainer.save()?;
+            trainer.as_first_rank(|trainer| trainer.close_epoch().and_then(|()| trainer.save()))?;
         }
-        trainer.go_back_to_best()?;
+        if self.ranks.is_first() {
+            trainer.go_back_to_best()?;
+        }
         Ok(trainer.state.history)
     }
 }
@@ -89,9 +93,7 @@ impl Trainer<'_> {
             }
             let best = self.best.iter().map(|(name, tensor)| (name.clone(), tensor));
             checkpoint.restore(self.optimizer.state().chain(best), folder)?;
-            // Back to where the last step left the algorithms.
-            self.session.set_step(checkpoint.step.saturating_sub(1))?;
-            self.session.step = checkpoint.step;
+            self.go_to(checkpoint.step)?;
             tracing::info!("resuming from step {} in {}", checkpoint.step, folder.display());
             return Ok(());
         }
@@ -109,20 +111,27 @@ impl Trainer<'_> {
         self.save()
     }
 
+    /// Takes the algorithms to where they are after this many steps.
+    pub fn go_to(&mut self, steps: u64) -> Result<()> {
+        self.session.set_step(steps.saturating_sub(1))?;
+        self.session.step = steps;
+        Ok(())
+    }
+
     fn train_epoch(&mut self) -> Result<()> {
         let epoch = self.state.history.len() as u64;
         let done = self.session.step.saturating_sub(epoch * self.steps_per_epoch) as usize;
         let (feed, start) = (self.run.feed.shuffled(mix(self.session.seed, epoch)), Instant::now());
         let total = feed.full_batches();
         self.session.progress.report("training", 0, total, start);
-        feed.read_ahead(done..total, |position, step| {
+        feed.read_ahead(done..total, self.run.ranks, |position, step| {
             self.train_step(step)?;
             self.session.progress.report("training", position + 1, total, start);
             if self.saved_at.elapsed() > CHECKPOINT_INTERVAL { self.save() } else { Ok(()) }
         })
     }
 
-    fn train_step(&mut self, Step { arguments, labels }: Step) -> Result<()> {
+    fn train_step(&mut self, Step { arguments, labels, share }: Step) -> Result<()> {
         let (step, rate) = (self.session.step, self.rate());
         // Schedules move on only now, so that an epoch is scored with the masks that it trained with.
         self.session.set_step(step)?;
@@ -139,12 +148,14 @@ impl Trainer<'_> {
             if !value.is_finite() {
                 return Err(diverged("the loss", step));
             }
-            loss.f_backward()
+            loss.f_mul_scalar(share)?
+                .f_backward()
                 .map_err(|error| Error::from(error).at("the model cannot be trained"))?;
             Ok(value)
         })?;
-        self.state.loss_sum += loss;
-        self.optimizer.step(rate, step + 1)?;
+        let gradients = self.optimizer.gradients()?;
+        self.state.loss_sum += self.average(&gradients, loss, share)?;
+        self.optimizer.step(gradients, rate, step + 1)?;
         self.session.step += 1;
         Ok(())
     }
@@ -274,13 +285,17 @@ impl Trainer<'_> {
     fn save(&mut self) -> Result<()> {
         self.saved_at = Instant::now();
         let Some(folder) = &self.run.checkpoints else { return Ok(()) };
+        self.checkpoint()?.save(folder)
+    }
+
+    pub fn checkpoint(&self) -> Result<Checkpoint> {
         let mut checkpoint = self.session.checkpoint()?;
         let best = self.best.iter().map(|(name, tensor)| (name.clone(), tensor));
         checkpoint.tensors.extend(
             self.optimizer.state().chain(best).map(|(name, tensor)| (name, tensor.shallow_clone())),
         );
         checkpoint.run = Some(self.state.clone());
-        checkpoint.save(folder)
+        Ok(checkpoint)
     }
 }
 

@@ -1,0 +1,214 @@
+"""Run the int8 recipes beside the peers, and write the results into docs/benchmarks.md."""
+
+import argparse
+import re
+import statistics
+import subprocess
+import sys
+import time
+from dataclasses import dataclass, field
+from importlib.metadata import version
+from pathlib import Path
+
+import matplotlib
+import torch
+from matplotlib.figure import Figure
+from measure import Validation, compress, describe_machine, table
+from peers import PEERS, Inputs, Job, Runner, load_torchscript
+from workloads import WORKLOADS, write
+
+DOCS = Path(__file__).parent.parent / "docs"
+MODELS = {
+    "resnet18": "ResNet-18",
+    "resnet50": "ResNet-50",
+    "mobilenet": "MobileNetV2",
+    "distilbert": "DistilBERT",
+}
+RECIPES = {"resnet50": ["int8", "int8-fast", "prune-int8"]}
+OURS = "tchpress `int8`"
+# For each batch size: the turns that a file gets, and the timed calls in one.
+TURNS = {1: (10, 6), 16: (7, 1)}
+PAUSE_SECONDS = 0.03
+# Prints the second call over the steady one, in a process that has not yet run anything.
+SECOND_CALL = """
+import statistics, sys, timeit, torch
+from safetensors.torch import load_file
+torch.set_grad_enabled(False)
+inputs = {name: rows[:1] for name, rows in load_file(sys.argv[2]).items() if name != "labels"}
+model = torch.jit.load(sys.argv[1])
+times = timeit.repeat(lambda: model(**inputs), number=1, repeat=25)
+print(times[1] / statistics.median(times[5:]))
+"""
+
+
+@dataclass
+class Result:
+    run: Runner
+    file: Path
+    seconds: float
+    scores: list[str] = field(default_factory=list)
+    milliseconds: dict[int, float] = field(default_factory=dict)
+
+    def size(self) -> int:
+        """OpenVINO keeps its weights in a second file."""
+        return sum(file.stat().st_size for file in self.file.parent.glob(f"{self.file.stem}.*"))
+
+
+Results = dict[str, dict[str, Result]]
+
+
+def compress_with_each(name: str, binary: Path, data: Path, folder: Path) -> dict[str, Result]:
+    workload = model, calibration, _ = WORKLOADS[name](data)
+    write(workload, folder)
+    inputs = {key: tensor.contiguous() for key, tensor in calibration.items() if key != "labels"}
+    results = {"float": Result(load_torchscript(folder / "model.pt"), folder / "model.pt", 0)}
+    for tool, peer in PEERS.items():
+        file, began = folder / peer.file_name, time.perf_counter()
+        peer.write(Job(model, inputs, name == "distilbert"), file)
+        seconds = time.perf_counter() - began
+        results[tool] = Result(peer.load(file), file, seconds)
+    for recipe in RECIPES.get(name, ["int8"]):
+        file = folder / f"{recipe}.pt"
+        seconds = compress(binary, folder, file, "--recipe", recipe).seconds
+        results[f"tchpress `{recipe}`"] = Result(load_torchscript(file), file, seconds)
+    return results
+
+
+def medians(runners: list[Runner], inputs: Inputs, turns: int, calls: int) -> list[float]:
+    """A pause lets the last thread pool rest, and before short calls an untimed one wakes the
+    next."""
+    times: list[list[float]] = [[] for _ in runners]
+    for turn in range(turns + 1):
+        for run, own in zip(runners, times, strict=True):
+            time.sleep(PAUSE_SECONDS)
+            if calls > 1 or turn == 0:
+                run(inputs)
+            for _ in range(calls):
+                began = time.perf_counter()
+                run(inputs)
+                own.append(time.perf_counter() - began)
+    return [1000 * statistics.median(own[calls:]) for own in times]
+
+
+def measure(results: dict[str, Result], folder: Path, is_trained: bool) -> None:
+    data = Validation(folder)
+    for size, (turns, calls) in TURNS.items():
+        found = medians([own.run for own in results.values()], data.first(size), turns, calls)
+        for own, milliseconds in zip(results.values(), found, strict=True):
+            own.milliseconds[size] = milliseconds
+    for tool, own in results.items():
+        own.scores = ["", ""]
+        if is_trained:
+            answers = data.reference if tool == "float" else data.answers_of(own.run)
+            own.scores = [f"{data.top1(answers):.1%}", f"{data.divergence(answers):.4f}"]
+
+
+def number_from(*command: str | Path) -> float:
+    return float(subprocess.run(command, check=True, capture_output=True).stdout)
+
+
+def second_call(file: Path) -> float:
+    data = file.with_name("calibration.safetensors")
+    return statistics.median(
+        number_from(sys.executable, "-c", SECOND_CALL, file, data) for _ in range(3)
+    )
+
+
+def files_table(results: Results) -> str:
+    rows = [
+        [
+            MODELS[name] if tool == "float" else "",
+            tool,
+            f"{own.size() / files['float'].size():.1%}",
+            *own.scores,
+            *(f"{milliseconds:.1f}" for milliseconds in own.milliseconds.values()),
+            f"{own.seconds:.0f}" if own.seconds else "",
+        ]
+        for name, files in results.items()
+        for tool, own in files.items()
+    ]
+    batches = [f"ms, batch {size}" for size in TURNS]
+    return table(["model", "file", "size", "top-1", "KL", *batches, "seconds to make"], rows)
+
+
+def ratios(files: dict[str, Result], peer: str) -> list[float]:
+    return [files[OURS].milliseconds[size] / files[peer].milliseconds[size] for size in TURNS]
+
+
+def ratios_table(results: Results) -> str:
+    rows = [
+        [
+            MODELS[name],
+            *(" / ".join(f"{ratio:.2f}" for ratio in ratios(files, peer)) for peer in PEERS),
+            f"{second_call(files[OURS].file):.2f}",
+        ]
+        for name, files in results.items()
+    ]
+    every = [[r for files in results.values() for r in ratios(files, peer)] for peer in PEERS]
+    means = [f"**{statistics.geometric_mean(own):.2f}**" for own in every]
+    header = ["`int8` latency, batch 1 / 16", *(f"over {peer}" for peer in PEERS)]
+    return table([*header, "second call over steady"], [*rows, ["geometric mean", *means, ""]])
+
+
+def resnet50_table(files: dict[str, Result], build: Path) -> str:
+    theirs, pruned = files["OpenVINO"], files["tchpress `prune-int8`"]
+    overhead = build / "examples/executor_overhead", files["float"].file, "1x3x224x224"
+    figures = {
+        "`prune-int8` latency over OpenVINO's, batch 16": (
+            pruned.milliseconds[16] / theirs.milliseconds[16]
+        ),
+        "`compress` over NNCF with OpenVINO": files[OURS].seconds / theirs.seconds,
+        "the same with `int8-fast`": files["tchpress `int8-fast`"].seconds / theirs.seconds,
+        "a session without hooks over `CModule::forward`": number_from(*overhead),
+    }
+    return table(["ResNet-50", "ratio"], [[key, f"{own:.2f}"] for key, own in figures.items()])
+
+
+def plot(results: Results, machine: str) -> None:
+    matplotlib.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "0"})
+    figure, tools = Figure((9, 3.4), layout="constrained"), [*PEERS, OURS]
+    panels = figure.subplots(1, len(TURNS), sharey=True)
+    for panel, size in zip(panels, TURNS, strict=True):
+        for at, tool in enumerate(tools):
+            speeds = [
+                files["float"].milliseconds[size] / files[tool].milliseconds[size]
+                for files in results.values()
+            ]
+            places = [position + 0.2 * (at - 1.5) for position in range(len(speeds))]
+            panel.bar(places, speeds, 0.19, label=tool.replace("`", ""))
+        panel.set_xticks(range(len(results)), [MODELS[name] for name in results])
+        panel.set_title(f"batch {size}")
+    panels[0].set_ylabel("speed over float TorchScript")
+    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=4)
+    figure.suptitle(machine, fontsize=9)
+    figure.savefig(DOCS / "benchmarks.svg", metadata={"Date": None, "Creator": None})
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("build", type=Path, help="cargo's release folder")
+    parser.add_argument("workloads", type=Path, help="where the models are written")
+    parser.add_argument("data", type=Path, help="as for workloads.py")
+    parser.add_argument("--models", nargs="+", default=list(MODELS), choices=MODELS)
+    options = parser.parse_args()
+    machine, results = describe_machine(), {}
+    for name in options.models:
+        folder = options.workloads / name
+        results[name] = compress_with_each(name, options.build / "tchpress", options.data, folder)
+        measure(results[name], folder, is_trained=name != "mobilenet")
+        print(files_table({name: results[name]}), flush=True)
+    peers = ", ".join(f"{name} {version(name)}" for name in ("onnxruntime", "openvino", "nncf"))
+    parts = [f"{machine}, {peers}.", "![Speed over float](benchmarks.svg)"]
+    parts += [files_table(results), ratios_table(results)]
+    if "resnet50" in results:
+        parts.append(resnet50_table(results["resnet50"], options.build))
+    plot(results, machine)
+    page, text = DOCS / "benchmarks.md", "\n\n".join(parts)
+    between = r"(?s)(?<=<!-- scripts/benchmark -->\n).*(?=<!-- end -->)"
+    page.write_text(re.sub(between, lambda _: f"\n{text}\n\n", page.read_text()))
+    print(text)
+
+
+if __name__ == "__main__":
+    torch.manual_seed(0)
+    main()

@@ -1,0 +1,90 @@
+//! The quantizers, and what became of each layer, as plain data.
+
+use super::layers::{Choice, Treatment};
+use super::levels::Format;
+use super::{NAME, Quantization};
+use crate::algorithms::input_scaling::sources;
+use crate::graph::Graph;
+use crate::runtime::InsertionPoint;
+use crate::summary::{Decision, Plan, QuantizerReport};
+use indexmap::IndexSet;
+use petgraph::unionfind::UnionFind;
+use std::collections::HashMap;
+
+pub(super) fn describe(own: &Quantization, graph: &Graph, plan: &mut Plan) {
+    for Choice { node, treatment, reason } in &own.choices {
+        let decision = match treatment {
+            Treatment::Float => "not quantized",
+            Treatment::WeightOnly => "weight quantized",
+            Treatment::Full => "weight and input quantized",
+        };
+        let decision = Decision {
+            algorithm: NAME.to_owned(),
+            decision: decision.to_owned(),
+            reason: reason.clone(),
+        };
+        plan.decide(&graph.node(*node).name, decision);
+    }
+    let report =
+        |points: &[InsertionPoint], kind, format: Format, reason: &String, range| QuantizerReport {
+            name: points[0].name(graph),
+            kind,
+            bits: format.bits,
+            mode: format.mode.label(),
+            per_channel: format.per_channel,
+            reason: reason.clone(),
+            range,
+            group: 0,
+            points: points.to_vec(),
+        };
+    for weight in &own.weights {
+        let range = weight.levels.as_ref().and_then(|levels| levels.span().ok());
+        plan.quantizers.push(report(
+            &[InsertionPoint::Weight(weight.layer.weight)],
+            "weight",
+            weight.format,
+            &weight.reason,
+            range,
+        ));
+    }
+    for activation in own.activations.iter().rev() {
+        let (kind, range) = (
+            if activation.is_concat { "concat" } else { "activation" },
+            activation.grid.as_ref().map(|grid| grid.span),
+        );
+        plan.quantizers.push(report(
+            &activation.points,
+            kind,
+            activation.format,
+            &activation.reason,
+            range,
+        ));
+    }
+    group(graph, &mut plan.quantizers);
+}
+
+/// Joins the quantizers of each layer's weight and input.
+fn group(graph: &Graph, quantizers: &mut [QuantizerReport]) {
+    let points = quantizers
+        .iter()
+        .enumerate()
+        .flat_map(|(at, own)| own.points.iter().map(move |point| (*point, at)));
+    let (at_point, mut groups): (HashMap<_, _>, _) =
+        (points.collect(), UnionFind::new(quantizers.len()));
+    for layer in graph.nodes().into_iter().filter_map(|id| graph.layer(id)) {
+        let mut path = [InsertionPoint::Input(layer.input())]
+            .into_iter()
+            .chain(sources(graph, layer.input()).map(InsertionPoint::Output));
+        if let Some((input, weight)) = path
+            .find_map(|point| at_point.get(&point))
+            .zip(at_point.get(&InsertionPoint::Weight(layer.weight)))
+        {
+            groups.union(*input, *weight);
+        }
+    }
+    let mut numbers = IndexSet::new();
+    quantizers
+        .iter_mut()
+        .enumerate()
+        .for_each(|(at, own)| own.group = numbers.insert_full(groups.find(at)).0);
+}

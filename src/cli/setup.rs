@@ -1,0 +1,137 @@
+//! From flags to models, data and builders.
+
+use super::flags::{Inputs, Plan, Reading, Run, Work};
+use super::terminal::Terminal;
+use crate::{Config, DataOptions, Dataset, Model, Result, Session, SessionBuilder};
+use serde_json::{Value as Json, json};
+use std::path::{Path, PathBuf};
+use tch::IValue;
+
+const DEFAULT_RECIPE: &str = "int8";
+
+/// Passes a builder each value that a flag was given.
+pub trait With: Sized {
+    fn with<T>(
+        self,
+        values: impl IntoIterator<Item = T>,
+        set: impl FnMut(Self, T) -> Self,
+    ) -> Self {
+        values.into_iter().fold(self, set)
+    }
+}
+
+impl<T> With for T {}
+
+impl Work {
+    pub fn load(&self, path: &Path) -> Result<Model> {
+        self.drop_method
+            .iter()
+            .try_fold(self.run.load(path)?, |model, name| model.without_method(name))
+    }
+
+    pub fn builder<'a>(
+        &self,
+        model: &'a Model,
+        config: &Config,
+        inputs: &Inputs,
+        val: Option<&PathBuf>,
+        terminal: &Terminal,
+    ) -> Result<SessionBuilder<'a>> {
+        let open = |path: Option<&PathBuf>| path.map(|path| self.run.open(path)).transpose();
+        Ok(inputs
+            .builder(model, config, &self.run)?
+            .seed(self.seed)
+            .on_progress(terminal.progress())
+            .with(open(val)?, SessionBuilder::validation)
+            .with(open(self.train.as_ref())?, SessionBuilder::training_data)
+            .with(self.batch_size, SessionBuilder::batch_size)
+            .with(self.epochs, SessionBuilder::epochs)
+            .with(self.scoring.metric.clone(), SessionBuilder::metric)
+            .with(self.scoring.output.as_deref(), SessionBuilder::output)
+            .with(self.max_drop, SessionBuilder::max_drop))
+    }
+
+    /// The flags that a result depends on, other than files. A sweep's folder stores these keys.
+    pub fn settings(&self) -> Json {
+        let Reading { resize, crop, mean, std, max_length, text_column, label_column, .. } =
+            &self.run.reading;
+        json!({
+            "--epochs": self.epochs, "--max-drop": self.max_drop, "--batch-size": self.batch_size, "--seed": self.seed,
+            "--metric": self.scoring.metric.as_ref().map(|metric| metric.name()), "--output": self.scoring.output,
+            "--method": self.run.method, "--drop-method": self.drop_method, "--arg": self.run.arg,
+            "--resize": resize, "--crop": crop, "--mean": mean, "--std": std,
+            "--max-length": max_length, "--text-column": text_column, "--label-column": label_column,
+        })
+    }
+}
+
+impl Plan {
+    pub fn config(&self) -> Result<Config> {
+        let recipe = || Config::recipe(self.recipe.as_deref().unwrap_or(DEFAULT_RECIPE));
+        self.config.as_ref().map_or_else(recipe, Config::open)
+    }
+}
+
+impl Inputs {
+    pub fn builder<'a>(
+        &self,
+        model: &'a Model,
+        config: &Config,
+        run: &Run,
+    ) -> Result<SessionBuilder<'a>> {
+        let data = self.data.as_ref().map(|path| run.open(path)).transpose()?;
+        Ok(Session::builder(model, config)
+            .with(data, SessionBuilder::calibration)
+            .with(self.example()?, SessionBuilder::example))
+    }
+
+    pub fn example(&self) -> Result<Option<Dataset>> {
+        (!self.input.is_empty()).then(|| Dataset::example(&self.input)).transpose()
+    }
+}
+
+impl Run {
+    pub fn open(&self, path: &Path) -> Result<Dataset> {
+        let Reading { resize, crop, mean, std, tokenizer, max_length, text_column, label_column } =
+            &self.reading;
+        let options = DataOptions::default()
+            .with(*resize, DataOptions::resize)
+            .with(*crop, DataOptions::crop)
+            .with(mean.as_deref(), DataOptions::mean)
+            .with(std.as_deref(), DataOptions::std)
+            .with(tokenizer, DataOptions::tokenizer)
+            .with(*max_length, DataOptions::max_length)
+            .with(text_column.iter().map(String::as_str), DataOptions::text_column)
+            .with(label_column.as_deref(), DataOptions::label_column);
+        Dataset::open_with(path, &options)
+    }
+
+    /// The files that these flags name.
+    pub fn files(&self) -> impl Iterator<Item = &PathBuf> {
+        self.reading.tokenizer.iter().chain(&self.load_library)
+    }
+
+    pub fn load(&self, path: &Path) -> Result<Model> {
+        self.threads.into_iter().for_each(tch::set_num_threads);
+        self.load_library.iter().try_for_each(crate::load_library)?;
+        let model = Model::load(path, self.device)?.with_method(&self.method)?;
+        self.arg
+            .iter()
+            .try_fold(model, |model, (name, value)| model.with_argument(name, ivalue(value)))
+    }
+}
+
+fn ivalue(json: &Json) -> IValue {
+    match json {
+        Json::Null => IValue::None,
+        Json::Bool(value) => IValue::Bool(*value),
+        Json::Number(value) => {
+            value.as_i64().map_or(IValue::Double(value.as_f64().unwrap_or(f64::NAN)), IValue::Int)
+        }
+        Json::String(text) => IValue::String(text.clone()),
+        Json::Array(items) => IValue::GenericList(items.iter().map(ivalue).collect()),
+        Json::Object(entries) => IValue::GenericDict(
+            entries.iter().map(|(key, value)| (key.as_str().into(), ivalue(value))).collect(),
+        ),
+    }
+}

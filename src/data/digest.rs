@@ -1,0 +1,28 @@
+//! Tells files apart by their content.
+
+use crate::error::{Error, Result};
+use sha2::{Digest, Sha256};
+use std::io::Read;
+use std::path::Path;
+
+pub(crate) fn digest_of(bytes: &[u8]) -> String {
+    hexadecimal(Sha256::new_with_prefix(bytes))
+}
+
+/// The SHA-256 of a file, or of the names and contents of a folder's files.
+pub(crate) fn digest(path: &Path) -> Result<String> {
+    let (mut hash, mut buffer) = (Sha256::new(), vec![0; 1 << 20]);
+    for file in super::folder::files(path)? {
+        hash.update(file.strip_prefix(path).unwrap_or(&file).as_os_str().as_encoded_bytes());
+        let fault = |error| Error::file(&file, error);
+        let mut reader = std::fs::File::open(&file).map_err(fault)?;
+        while let count @ 1.. = reader.read(&mut buffer).map_err(fault)? {
+            hash.update(&buffer[..count]);
+        }
+    }
+    Ok(hexadecimal(hash))
+}
+
+fn hexadecimal(hash: Sha256) -> String {
+    hash.finalize().iter().map(|byte| format!("{byte:02x}")).collect()
+}

@@ -1,0 +1,81 @@
+//! The processes of one job under `mpirun`. All must make the same calls in the same order.
+
+#[cfg_attr(feature = "mpi", path = "mpi.rs")]
+#[cfg_attr(not(feature = "mpi"), path = "absent.rs")]
+mod transport;
+
+use crate::error::Result;
+use std::ops::Range;
+use std::process::ExitCode;
+use tch::{Device, Kind, Tensor};
+
+/// What Open MPI's launcher and others, such as Slurm's, say the number of ranks in.
+const SIZE_VARIABLES: [&str; 2] = ["OMPI_COMM_WORLD_SIZE", "PMI_SIZE"];
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Ranks {
+    pub own: usize,
+    pub count: usize,
+}
+
+fn number_in(variable: &str) -> Option<usize> {
+    std::env::var(variable).ok()?.parse().ok()
+}
+
+/// A rank whose `work` fails ends all the others.
+pub(crate) fn run_job(work: impl FnOnce(Result<Ranks>) -> ExitCode) -> ExitCode {
+    if SIZE_VARIABLES.into_iter().find_map(number_in).is_none_or(|count| count == 1) {
+        return work(Ok(Ranks::ALONE));
+    }
+    let (bound, neighbours) = (
+        std::thread::available_parallelism().map_or(1, usize::from),
+        number_in("OMPI_COMM_WORLD_LOCAL_SIZE").unwrap_or(1),
+    );
+    let is_unbound = std::env::var_os("OMPI_MCA_orte_bound_at_launch").is_none();
+    // Threads that wait for a core slow every rank down.
+    let cores = if is_unbound { bound / neighbours.max(1) } else { bound };
+    tch::set_num_threads(tch::get_num_threads().min(cores.max(1) as i32));
+    transport::run_job(work)
+}
+
+impl Ranks {
+    pub const ALONE: Self = Self { own: 0, count: 1 };
+
+    /// The first rank decides, prints and writes.
+    pub fn is_first(self) -> bool {
+        self.own == 0
+    }
+
+    /// This rank's part of `total` things.
+    pub fn part_of(self, total: usize) -> Range<usize> {
+        total * self.own / self.count..total * (self.own + 1) / self.count
+    }
+
+    /// Sets each of these `f32` tensors to its sum over all ranks.
+    pub fn sum(self, tensors: &[Tensor]) -> Result<()> {
+        if self.count == 1 || tensors.is_empty() {
+            return Ok(());
+        }
+        let flat = tensors.iter().map(|tensor| tensor.f_flatten(0, -1)?.f_to_device(Device::Cpu));
+        let own =
+            Tensor::f_cat(&flat.collect::<Result<Vec<_>, _>>()?, 0)?.f_to_kind(Kind::Float)?;
+        let sums = Tensor::f_from_slice(&transport::sum(&Vec::<f32>::try_from(&own)?))?;
+        let sizes: Vec<i64> = tensors.iter().map(|tensor| tensor.numel() as i64).collect();
+        for (tensor, sum) in tensors.iter().zip(sums.f_split_with_sizes(sizes, 0)?) {
+            tensor.f_detach()?.f_copy_(&sum.f_view_as(tensor)?)?;
+        }
+        Ok(())
+    }
+
+    /// The first rank's `bytes`. The others sleep until it gets here.
+    pub fn first_ranks(self, bytes: Vec<u8>) -> Vec<u8> {
+        self.wait_for_all();
+        if self.count == 1 { bytes } else { transport::broadcast(bytes) }
+    }
+
+    pub fn wait_for_all(self) {
+        if self.count > 1 {
+            transport::wait_for_all();
+        }
+    }
+}

@@ -1,0 +1,130 @@
+//! A sweep's folder.
+
+use super::plan::Point;
+use crate::error::{Error, Result};
+use crate::export::write_atomically;
+use crate::session::Compressed;
+use crate::summary::{Outcome, SweepRow, SweepTable, versioned_json};
+use serde_json::{Value as Json, json};
+use std::fs::{self, File};
+use std::path::{Path, PathBuf};
+
+const MANIFEST: &str = "sweep.json";
+const MODEL: &str = "model.pt";
+const REPORT: &str = "report.json";
+const ERROR: &str = "error.txt";
+
+pub(super) struct Folder {
+    path: PathBuf,
+    /// Keeps a second sweep out.
+    _lock: Option<File>,
+}
+
+impl Folder {
+    /// Makes the folder, or checks that it is this sweep's.
+    pub fn claim(path: &Path, identity: &Json) -> Result<Self> {
+        let (fault, manifest) =
+            (|cause: &dyn ToString| Error::file(path, cause.to_string()), path.join(MANIFEST));
+        let lock = fs::create_dir_all(path)
+            .and_then(|()| File::open(path))
+            .map_err(|error| fault(&error))?;
+        if let Err(fs::TryLockError::WouldBlock) = lock.try_lock() {
+            return Err(fault(&"another sweep is running in it"));
+        }
+        if manifest.exists() {
+            let stored = read_json(&manifest)?;
+            if stored["format_version"] != 1 {
+                return Err(fault(&format!(
+                    "it has format version {}, and this tchpress reads version 1; upgrade tchpress",
+                    stored["format_version"]
+                )));
+            }
+            let mut keys = stored["identity"].as_object().into_iter().flatten();
+            if let Some((key, _)) = keys.find(|(key, value)| identity[key] != **value) {
+                return Err(fault(&format!(
+                    "its sweep was run with another {key}; use another folder"
+                )));
+            }
+        } else if let Some(name) = ["points", "results.csv", "results.json", "pareto.svg"]
+            .into_iter()
+            .find(|name| path.join(name).exists())
+        {
+            return Err(fault(&format!(
+                "it has a `{name}` that is from no sweep; use another folder"
+            )));
+        } else {
+            write_atomically(&manifest, versioned_json(&json!({"identity": identity})).as_bytes())?;
+        }
+        Ok(Self { path: path.to_owned(), _lock: Some(lock) })
+    }
+
+    /// For a rank after the first.
+    pub fn join(path: &Path) -> Result<Self> {
+        let folder =
+            path.join(MANIFEST).exists().then(|| Self { path: path.to_owned(), _lock: None });
+        folder.ok_or_else(|| Error::file(path, "all ranks must see the same folder"))
+    }
+
+    /// The report is written last, and so marks the point as done.
+    pub fn work_on(
+        &self,
+        point: &Point,
+        compress: impl FnOnce(&Path) -> Result<Compressed>,
+    ) -> Result<()> {
+        let own = self.path.join(place(point));
+        let work = || {
+            fs::create_dir_all(&own).map_err(|error| Error::file(&own, error))?;
+            [REPORT, ERROR]
+                .iter()
+                .for_each(|stale| fs::remove_file(own.join(stale)).unwrap_or_default());
+            write_atomically(&own.join("config.json"), format!("{:#}\n", point.config).as_bytes())?;
+            let compressed = compress(&own)?;
+            compressed.save(own.join(MODEL))?;
+            compressed.summary().save(own.join(REPORT))
+        };
+        work().inspect_err(|error| {
+            write_atomically(&own.join(ERROR), error.to_string().as_bytes()).unwrap_or_default()
+        })
+    }
+
+    /// Or why it has none.
+    pub fn outcome(&self, point: &Point) -> Result<Outcome, String> {
+        let own = self.path.join(place(point));
+        let report = read_json(&own.join(REPORT)).ok().filter(|_| own.join(MODEL).is_file());
+        let outcome = report.and_then(|report| Outcome::of(&report, &place(point).join(MODEL)));
+        outcome.ok_or_else(|| {
+            fs::read_to_string(own.join(ERROR)).unwrap_or_else(|_| "it has not been run".to_owned())
+        })
+    }
+
+    pub fn write_table(&self, points: &[Point]) -> Result<SweepTable> {
+        let row = |point: &Point| {
+            let outcome = self.outcome(point);
+            SweepRow {
+                id: point.id(),
+                settings: point.settings.clone(),
+                error: outcome.clone().err(),
+                outcome: outcome.ok(),
+            }
+        };
+        let table = SweepTable::new(points.iter().map(row).collect());
+        for (name, text) in [
+            ("results.json", versioned_json(&table)),
+            ("results.csv", table.to_csv()?),
+            ("pareto.svg", table.to_svg()),
+        ] {
+            write_atomically(&self.path.join(name), text.as_bytes())?;
+        }
+        Ok(table)
+    }
+}
+
+fn place(point: &Point) -> PathBuf {
+    Path::new("points").join(point.id())
+}
+
+fn read_json(path: &Path) -> Result<Json> {
+    let bytes = fs::read(path).map_err(|error| Error::file(path, error))?;
+    serde_json::from_slice(&bytes)
+        .map_err(|error| Error::file(path, format!("it is damaged: {error}")))
+}
