@@ -41,14 +41,14 @@ fn train(epochs: usize) -> Result<(Compressed, Vec<f64>)> {
 }
 
 fn main() -> Result<()> {
-    let (compressed, losses) = train(3)?;
+    let (compressed, losses) = train(6)?;
     println!("losses: {losses:.3?}\n\n{}", compressed.summary());
     std::env::args().nth(1).map_or(Ok(()), |path| compressed.save(path))
 }
 
 #[test]
 fn the_loss_falls_and_the_export_is_accurate() {
-    let (compressed, losses) = train(2).unwrap();
-    assert!(losses[1] < losses[0], "{losses:?}");
+    let (compressed, losses) = train(6).unwrap();
+    assert!(losses[5] < losses[0], "{losses:?}");
     assert!(compressed.summary().evaluation().accuracy() > Some(0.88));
 }

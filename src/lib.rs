@@ -61,4 +61,5 @@ pub use tch;
 
 #[cfg(doctest)]
 #[doc = include_str!("../docs/library.md")]
+#[doc = include_str!("../docs/serving.md")]
 struct ManualExamples;

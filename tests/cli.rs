@@ -149,7 +149,7 @@ fn config_prints_the_defaults(folder: Folder) {
 #[case("compress model.pt --data missing -o out.pt", "missing: No such file")]
 #[case("compress model.pt --data cut-data -o out.pt", "cut-data: the file is truncated")]
 #[case("compress model.pt --data empty -o out.pt", "empty: the file is empty")]
-#[case("compress model.pt --data text -o out.pt", "not a safetensors file")]
+#[case("compress model.pt --data text -o out.pt", "not a safetensors, .npz or .npy file")]
 #[case("compress model.pt --data no-samples -o out.pt", "`x` is empty")]
 #[case("compress model.pt --data nan -o out.pt", "`x` holds NaN")]
 #[case("compress model.pt --data data --val nan -o out.pt", "`x` holds NaN")]

@@ -1,7 +1,7 @@
 //! Finds the output paths that cannot work before minutes go into a run.
 
 use super::Result;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 pub fn check_outputs<'a>(
     outputs: impl IntoIterator<Item = &'a PathBuf>,
@@ -11,9 +11,9 @@ pub fn check_outputs<'a>(
         inputs.into_iter().filter_map(|path| path.canonicalize().ok()).collect();
     for output in outputs {
         let fail = |cause: &str| format!("{}: {cause}", output.display());
-        let folder =
-            output.parent().filter(|folder| *folder != Path::new("")).unwrap_or(Path::new("."));
-        let folder = folder.canonicalize().map_err(|_| fail("its folder does not exist"))?;
+        let folder = crate::export::folder_of(output)
+            .canonicalize()
+            .map_err(|_| fail("its folder does not exist"))?;
         let is_folder = output.is_dir() || output.to_string_lossy().ends_with('/');
         let name = output
             .file_name()

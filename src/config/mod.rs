@@ -261,7 +261,7 @@ mod tests {
     #[rstest]
     #[case("", "must be a JSON object")]
     #[case("{\n\"compression\": }", "line 2")]
-    #[case(r#"{"compresion": {}}"#, "algorithms go under `compression`")]
+    #[case(r#"{"compresion": {}}"#, "did you mean `compression`")]
     #[case(r#"{"algorithm": "quantization"}"#, "algorithms go under `compression`")]
     #[case(
         r#"{"optimizer": {"base_rl": 1}}"#,

@@ -8,7 +8,7 @@ mod store;
 mod verify;
 
 pub(crate) use comparison::Comparison;
-pub(crate) use save::{temporary_prefix, write_atomically};
+pub(crate) use save::{folder_of, temporary_prefix, write_atomically};
 pub(crate) use verify::Verifier;
 
 use crate::error::{Error, Result};

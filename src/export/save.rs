@@ -18,6 +18,10 @@ pub(crate) fn write_atomically(path: &Path, bytes: &[u8]) -> Result<()> {
     })
 }
 
+pub(crate) fn folder_of(path: &Path) -> &Path {
+    path.parent().filter(|folder| *folder != Path::new("")).unwrap_or(Path::new("."))
+}
+
 /// How the name of the file that is being written starts.
 pub(crate) fn temporary_prefix(path: &Path) -> String {
     let name: String =
@@ -32,7 +36,7 @@ fn write(path: &Path, bytes: &[u8]) -> io::Result<()> {
     if existing.as_ref().is_some_and(|existing| !existing.is_file()) {
         return Err(io::Error::other("it exists and is not a plain file"));
     }
-    let folder = path.parent().filter(|folder| *folder != Path::new("")).unwrap_or(Path::new("."));
+    let folder = folder_of(&path);
     let fill = |mut file: &File| {
         existing.iter().try_for_each(|existing| file.set_permissions(existing.permissions()))?;
         file.write_all(bytes)?;

@@ -3,6 +3,7 @@
 use super::{BlockId, Graph, InPort, Layer, NodeId, Patch, WeightId};
 use crate::error::Result;
 use crate::ops::Kind;
+use std::collections::HashSet;
 
 impl Graph {
     /// The body of the method that the node is in.
@@ -65,6 +66,25 @@ impl Graph {
         self.apply(patch)?;
         let methods = self.methods.iter().filter(|method| sharing.contains(&method.body));
         Ok(methods.map(|method| method.signature.name.clone()).collect())
+    }
+
+    /// An operator that was spelled out can have taken the name of a layer in another branch.
+    pub fn separate_layer_names(&mut self) {
+        let mut taken: HashSet<String> =
+            self.nodes().into_iter().map(|id| self.node(id).name.clone()).collect();
+        let mut seen = HashSet::new();
+        for id in self.nodes() {
+            let name = &self.node(id).name;
+            if Kind::WEIGHTED.contains(&self.kind(id))
+                && !seen.insert((self.body_of(id).0, name.clone()))
+            {
+                let stem = name.trim_end_matches(|c: char| c.is_ascii_digit());
+                let free = (0..)
+                    .map(|count| format!("{stem}{count}"))
+                    .find(|other| taken.insert(other.clone()));
+                self.dag[id].node.name = free.unwrap_or_default();
+            }
+        }
     }
 
     pub fn remove_method(&mut self, name: &str) {

@@ -50,6 +50,26 @@ impl Graph {
         found.into_iter().map(|(_, node)| node).collect()
     }
 
+    /// Whether `own` is computed from every argument that `other` is. If not, equal shapes in the
+    /// example say nothing: one may broadcast in another call, as a query does against candidates.
+    pub fn covers_arguments_of(&self, own: NodeId, other: NodeId) -> bool {
+        let arguments = |node| {
+            if self.kind(node) == Kind::Input {
+                vec![node]
+            } else {
+                self.sources_of(node, &[Kind::Input])
+            }
+        };
+        let has_several = self
+            .nodes_in(self.body_of(own))
+            .nth(1)
+            .is_some_and(|second| self.kind(second) == Kind::Input);
+        !has_several || {
+            let covered = arguments(own);
+            arguments(other).iter().all(|argument| covered.contains(argument))
+        }
+    }
+
     /// The readers of a tensor's values, as opposed to its size.
     pub fn value_readers(&self, port: OutPort) -> Vec<InPort> {
         let mut readers = self.readers(port);

@@ -95,5 +95,6 @@ pub(crate) fn normalize(graph: &mut Graph, example: Option<(BlockId, &Feed)>) ->
     rewrite(graph, &[&normalize::MatMulToLinear::new(graph)])?;
     constants::fold(graph)?;
     rewrite(graph, &[&affine::FoldAffine])?;
+    graph.separate_layer_names();
     example.map_or(Ok(()), |(body, feed)| record_examples(graph, body, feed, EXAMPLE_BATCH_SIZE))
 }

@@ -67,6 +67,8 @@ fn plain_residual(graph: &Graph, own: InPort) -> Option<InPort> {
         graph.kind(source) == Kind::Input || !graph.sources_of(source, &INPUT_OR_LAYER).is_empty();
     // An axis of size 1 may broadcast for a larger input.
     let is_plain = is_plain && !a.shape.iter().skip(2).any(|size| *size == 1);
+    let follows_input =
+        follows_input && graph.covers_arguments_of(graph.operand(own).value()?.node, source);
     (is_plain && follows_input && (&a.shape, a.kind) == (&b.shape, b.kind)).then_some(other)
 }
 

@@ -1,9 +1,9 @@
 //! The phases from stripping to a verified archive.
 
 use super::benchmark::{Contender, latencies};
-use super::builder::surviving;
 use super::evaluation::Scored;
 use super::left_float;
+use super::start::surviving;
 use super::{Mode, Session, report};
 use crate::algorithms::Algorithm;
 use crate::error::Result;

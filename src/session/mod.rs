@@ -12,6 +12,7 @@ mod model;
 mod outline;
 mod report;
 mod restore;
+mod start;
 #[cfg(test)]
 mod tests;
 mod training;

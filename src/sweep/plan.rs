@@ -184,7 +184,7 @@ mod tests {
     #[case(json!({"base": "int8", "vary": {"compression[1].preset": ["mixed"]}}), "has no place")]
     #[case(json!({"base": "int8", "vary": {"epochs": []}}), "it has 0 points")]
     #[case(json!({"base": "int8", "varry": {}}), "did you mean `vary`")]
-    #[case(json!({"base": 3}), "`base` takes")]
+    #[case(json!({"base": [3]}), "`base` takes")]
     fn a_bad_plan_names_its_fault(#[case] plan: Json, #[case] cause: &str) {
         let message = read(plan).unwrap_err().to_string();
         assert!(message.contains(cause), "{message}");

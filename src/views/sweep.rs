@@ -129,7 +129,7 @@ impl fmt::Display for SweepTable {
         let header: Vec<String> = [""]
             .into_iter()
             .chain(keys.iter().copied())
-            .chain([self.metric(), "size", "", "latency", "best for", "model"])
+            .chain([self.metric(), "size", "", "latency", "", "best for", "model"])
             .map(printable)
             .collect();
         let rows = self.rows().map(|(row, mut cells)| {
@@ -145,6 +145,7 @@ impl fmt::Display for SweepTable {
                         bytes(own.file_bytes),
                         percent(own.size_ratio),
                         milliseconds(own.latency_ms),
+                        percent(own.latency_ratio),
                         fronts.join(", "),
                         own.model.clone(),
                     ]);
@@ -155,7 +156,7 @@ impl fmt::Display for SweepTable {
         });
         f.write_str(&table(
             &header.iter().map(String::as_str).collect::<Vec<_>>(),
-            keys.len() + 1..keys.len() + 5,
+            keys.len() + 1..keys.len() + 6,
             rows,
         ))?;
         let mut failures =

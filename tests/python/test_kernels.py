@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from checks import INT8, assert_close, decibels, images, integer_kernels, operators
+from safetensors.torch import save_file
 from torch import nn
 
 MIXED = {**INT8, "preset": "mixed", "initializer": {"range": {"type": "min_max"}}}
@@ -109,3 +110,40 @@ def test_one_loaded_model_serves_four_threads(press):
         answers = list(pool.map(result, calls))
     for x, answer in zip(calls, answers, strict=True):
         torch.testing.assert_close(answer, result(x), atol=0, rtol=0)
+
+
+class Pair(nn.Module):
+    def __init__(self, layer):
+        super().__init__()
+        self.query, self.candidate, self.last = layer(), layer(), layer()
+
+    def forward(self, x, y):
+        return self.last((self.query(x) + self.candidate(y).relu()).relu())
+
+
+@pytest.mark.parametrize(
+    ("layer", "shape"), [(lambda: nn.Linear(8, 8), (8,)), (lambda: nn.Conv2d(8, 8, 1), (8, 3, 3))]
+)
+def test_one_argument_still_broadcasts_against_another(press, layer, shape):
+    model, x, y = Pair(layer).eval(), torch.randn(32, *shape), torch.randn(32, *shape)
+    torch.jit.script(model).save(press.folder / "model.pt")
+    save_file({"x": x, "y": y}, press.folder / "data.safetensors")
+    result = press.compress(MIXED)
+    for call in [(x[:1], y), (x, y[:1])]:
+        assert decibels(result(*call), model(*call)) > 25
+
+
+@pytest.mark.parametrize("width", [8, 384])
+def test_an_empty_input_keeps_its_rank(press, width):
+    result = press.save(nn.Linear(width, 4).eval(), images(5, width)).compress(MIXED)
+    assert result(torch.zeros(2, 0, width)).shape == (2, 0, 4)
+
+
+class SequenceFirst(nn.Linear):
+    def forward(self, x):
+        return x + super().forward(x.transpose(0, 1).contiguous()).transpose(0, 1)
+
+
+def test_working_in_place_keeps_the_layout(press):
+    result = press.save(SequenceFirst(8, 8).eval(), images(5, 8)).compress([])
+    assert result(torch.randn(3, 5, 8)).is_contiguous()

@@ -251,3 +251,10 @@ def test_other_files_are_recognised(press, content, what):
     assert "torch.export.save" in python
     compile(textwrap.dedent(python), "advice", "exec")
     assert not (press.folder / "unpickled").exists()
+
+
+def test_every_layer_of_a_scripted_attention_has_its_own_name(press):
+    model = torchvision.models.VisionTransformer(8, 4, 1, 2, 16, 16, num_classes=4).eval()
+    layers = press.save(model, images(3, 8, 8), "scripted").inspect(INT8)["layers"]
+    assert len({layer["name"] for layer in layers}) == len(layers)
+    assert all(len(layer["decisions"]) == 1 for layer in layers)

@@ -1,7 +1,7 @@
 //! What each `target_device` lets each operator use.
 
 use super::levels::Format;
-use super::options::{Mode, Role};
+use super::options::{Role, Symmetry};
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -49,7 +49,7 @@ impl TargetDevice {
         format: Format,
     ) -> Result<(), String> {
         let Allowed(symmetric, asymmetric, per_channel) = Self::allowed(device, operator, role);
-        let widths = if format.mode == Mode::Symmetric { symmetric } else { asymmetric };
+        let widths = if format.mode == Symmetry::Symmetric { symmetric } else { asymmetric };
         if widths.contains(&format.bits) && (per_channel || !format.per_channel) {
             return Ok(());
         }

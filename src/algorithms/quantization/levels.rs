@@ -1,6 +1,6 @@
 //! The evenly spaced values that a quantizer can represent.
 
-use super::options::Mode;
+use super::options::Symmetry;
 use crate::error::Result;
 use std::fmt;
 use tch::Tensor;
@@ -11,7 +11,7 @@ const MIN_SCALE: f64 = 1e-12;
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) struct Format {
     pub bits: u32,
-    pub mode: Mode,
+    pub mode: Symmetry,
     /// In symmetric mode; if not given, signed only where there are negative values.
     pub signed: Option<bool>,
     pub per_channel: bool,
@@ -38,7 +38,7 @@ impl Format {
         let (min, max) = (min.f_clamp_max(0)?, max.f_clamp_min(0)?);
         let magnitude = max.f_maximum(&min.f_neg()?)?;
         let (steps, half) = ((1i64 << self.bits) - 1, 1i64 << (self.bits - 1));
-        if self.mode == Mode::Asymmetric {
+        if self.mode == Symmetry::Asymmetric {
             let limit = self.code_limit.unwrap_or(steps);
             let scale = max.f_sub(&min)?.f_div_scalar(steps)?;
             let scale = scale.f_maximum(&magnitude.f_div_scalar(limit)?)?.f_clamp_min(MIN_SCALE)?;
@@ -92,19 +92,19 @@ mod tests {
     use rstest::rstest;
 
     #[rstest]
-    #[case(8, Mode::Symmetric, None, None, [0.0, 5.1], [0.02, 0.0, 255.0])]
-    #[case(8, Mode::Symmetric, Some(true), None, [0.0, 1.27], [0.01, -128.0, 127.0])]
-    #[case(8, Mode::Symmetric, None, None, [-1.27, 0.5], [0.01, -128.0, 127.0])]
-    #[case(8, Mode::Symmetric, Some(false), None, [-9.0, 2.55], [0.01, 0.0, 255.0])]
-    #[case(8, Mode::Asymmetric, None, None, [-0.55, 2.0], [0.01, -55.0, 200.0])]
-    #[case(4, Mode::Asymmetric, None, None, [1.0, 3.0], [0.2, 0.0, 15.0])]
-    #[case(8, Mode::Symmetric, None, Some(63), [-0.63, 0.1], [0.01, -63.0, 63.0])]
-    #[case(8, Mode::Asymmetric, None, Some(63), [-0.1, 0.63], [0.01, -10.0, 63.0])]
-    #[case(4, Mode::Asymmetric, None, Some(63), [-0.3, 1.2], [0.1, -3.0, 12.0])]
-    #[case(2, Mode::Symmetric, None, Some(127), [-1.0, 2.0], [2.0, -1.0, 1.0])]
+    #[case(8, Symmetry::Symmetric, None, None, [0.0, 5.1], [0.02, 0.0, 255.0])]
+    #[case(8, Symmetry::Symmetric, Some(true), None, [0.0, 1.27], [0.01, -128.0, 127.0])]
+    #[case(8, Symmetry::Symmetric, None, None, [-1.27, 0.5], [0.01, -128.0, 127.0])]
+    #[case(8, Symmetry::Symmetric, Some(false), None, [-9.0, 2.55], [0.01, 0.0, 255.0])]
+    #[case(8, Symmetry::Asymmetric, None, None, [-0.55, 2.0], [0.01, -55.0, 200.0])]
+    #[case(4, Symmetry::Asymmetric, None, None, [1.0, 3.0], [0.2, 0.0, 15.0])]
+    #[case(8, Symmetry::Symmetric, None, Some(63), [-0.63, 0.1], [0.01, -63.0, 63.0])]
+    #[case(8, Symmetry::Asymmetric, None, Some(63), [-0.1, 0.63], [0.01, -10.0, 63.0])]
+    #[case(4, Symmetry::Asymmetric, None, Some(63), [-0.3, 1.2], [0.1, -3.0, 12.0])]
+    #[case(2, Symmetry::Symmetric, None, Some(127), [-1.0, 2.0], [2.0, -1.0, 1.0])]
     fn known_levels(
         #[case] bits: u32,
-        #[case] mode: Mode,
+        #[case] mode: Symmetry,
         #[case] signed: Option<bool>,
         #[case] code_limit: Option<i64>,
         #[case] range: [f32; 2],

@@ -21,7 +21,7 @@ mod training;
 mod weights;
 
 pub(crate) use hardware::TargetDevice;
-pub(crate) use options::{Mode, Options, Rounding};
+pub(crate) use options::{Options, Rounding, Symmetry};
 
 use super::training::Variables;
 use super::{Algorithm, Context, outliers, scopes};

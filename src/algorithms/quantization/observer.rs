@@ -1,7 +1,7 @@
 //! Streaming statistics of an activation, in memory that does not grow with the data.
 
 use super::levels::{Format, Levels};
-use super::options::{Mode, RangeMethod, RangeOptions};
+use super::options::{RangeMethod, RangeOptions, Symmetry};
 use super::ranges::{Distribution, Range};
 use crate::encoding::is_finite;
 use crate::error::{Error, Result};
@@ -100,7 +100,7 @@ impl Observer {
 
     /// Each end has one column per batch or sample.
     fn add_ranges(&mut self, [mut min, mut max]: Range) -> Result<()> {
-        if self.format.mode == Mode::Symmetric && self.format.signed != Some(false) {
+        if self.format.mode == Symmetry::Symmetric && self.format.signed != Some(false) {
             max = max.f_maximum(&min.f_neg()?)?;
             min = min.f_zeros_like()?;
         }
@@ -167,7 +167,7 @@ mod tests {
 
     const FORMAT: Format = Format {
         bits: 8,
-        mode: Mode::Asymmetric,
+        mode: Symmetry::Asymmetric,
         signed: None,
         per_channel: false,
         code_limit: None,

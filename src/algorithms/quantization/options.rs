@@ -43,7 +43,7 @@ pub(super) enum Preset {
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub(crate) enum Mode {
+pub(crate) enum Symmetry {
     Symmetric,
     Asymmetric,
 }
@@ -73,7 +73,7 @@ pub(super) enum Role {
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub(super) struct Settings {
-    pub mode: Option<Mode>,
+    pub mode: Option<Symmetry>,
     pub bits: Option<u32>,
     pub signed: Option<bool>,
     pub per_channel: Option<bool>,
@@ -91,7 +91,7 @@ pub(super) struct Overrides {
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub(super) struct Override {
-    pub mode: Option<Mode>,
+    pub mode: Option<Symmetry>,
     pub bits: Option<u32>,
     pub signed: Option<bool>,
     pub per_channel: Option<bool>,
@@ -182,7 +182,7 @@ impl Default for Percentiles {
     }
 }
 
-impl Mode {
+impl Symmetry {
     pub fn label(self) -> &'static str {
         if self == Self::Symmetric { "symmetric" } else { "asymmetric" }
     }

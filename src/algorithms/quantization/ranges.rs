@@ -1,7 +1,7 @@
 //! Choosing the range that a quantizer spans.
 
 use super::levels::{Format, Levels};
-use super::options::{Mode, Percentiles, RangeMethod, RangeOptions};
+use super::options::{Percentiles, RangeMethod, RangeOptions, Symmetry};
 use crate::error::Result;
 use tch::{Kind, Tensor};
 
@@ -52,7 +52,7 @@ impl Distribution {
             (false, 6..) => return Ok([extremes[0].shallow_clone(), extremes[1].shallow_clone()]),
             (false, _) => (0.95, 30),
         };
-        let one_by_one = format.mode == Mode::Asymmetric;
+        let one_by_one = format.mode == Symmetry::Asymmetric;
         let sweeps = [[true, true], [true, false], [false, true]];
         let mut best: Range = [extremes[0].shallow_clone(), extremes[1].shallow_clone()];
         let mut least = self.error(&format.levels(&best[0], &best[1])?)?;

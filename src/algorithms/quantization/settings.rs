@@ -2,7 +2,9 @@
 
 use super::hardware::TargetDevice;
 use super::levels::Format;
-use super::options::{Mode, Options, Override, Preset, RangeMethod, RangeOptions, Role, Settings};
+use super::options::{
+    Options, Override, Preset, RangeMethod, RangeOptions, Role, Settings, Symmetry,
+};
 use super::precision::Precision;
 use crate::algorithms::scopes::{Scope, exclusion};
 use indexmap::IndexMap;
@@ -13,11 +15,11 @@ impl Options {
     /// Checks what needs no model, and fills in the defaults that depend on other keys.
     pub(crate) fn complete(&mut self, device: Option<TargetDevice>) -> Result<(), String> {
         let is_mixed = self.preset == Preset::Mixed;
-        self.weights.mode.get_or_insert(Mode::Symmetric);
+        self.weights.mode.get_or_insert(Symmetry::Symmetric);
         self.activations.mode.get_or_insert(if is_mixed {
-            Mode::Asymmetric
+            Symmetry::Asymmetric
         } else {
-            Mode::Symmetric
+            Symmetry::Symmetric
         });
         for (settings, per_channel) in [(&mut self.weights, true), (&mut self.activations, false)] {
             settings.bits.get_or_insert(8);
@@ -127,7 +129,7 @@ impl Options {
         let settings = self.settings(role);
         let base = Format {
             bits: settings.bits.unwrap_or(8),
-            mode: settings.mode.unwrap_or(Mode::Symmetric),
+            mode: settings.mode.unwrap_or(Symmetry::Symmetric),
             signed: settings.signed,
             per_channel: settings.per_channel.unwrap_or(role == Role::Weights),
             code_limit: (role == Role::Weights).then_some(127),

@@ -2,7 +2,7 @@
 
 use super::Quantization;
 use super::learned::{LearnedGrid, LearnedLevels, Registry};
-use super::options::{Mode, Stages};
+use super::options::{Stages, Symmetry};
 use crate::algorithms::training::{Course, Variables};
 use crate::error::Result;
 use crate::graph::Graph;
@@ -50,7 +50,7 @@ impl Training {
                 continue;
             }
             let (name, is_asymmetric) =
-                (quantizer.points[0].name(graph), quantizer.format.mode == Mode::Asymmetric);
+                (quantizer.points[0].name(graph), quantizer.format.mode == Symmetry::Asymmetric);
             grid_of.push(grids.len());
             grids.push(LearnedGrid::new(&name, quantizer.fitted()?, is_asymmetric, &mut registry)?);
         }

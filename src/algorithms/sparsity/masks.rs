@@ -1,6 +1,6 @@
 //! From scores to masks: which weights stay.
 
-use super::options::{Importance, Params, Pattern, Reach};
+use super::options::{Importance, KeptOfRun, Params, Reach};
 use crate::error::Result;
 use crate::graph::Layer;
 use crate::ops::Kind as OpKind;
@@ -72,7 +72,7 @@ impl<'a> Grid<'a> {
     fn new(layer: &'a Layer, scores: &Tensor, params: &Params) -> Result<Self> {
         let arranged = layer.filters_first(scores)?.f_movedim(1, -1)?;
         let (mut scores, block) = (arranged.f_flatten(1, -1)?, params.block_size.unwrap_or([1, 1]));
-        if let Some(Pattern { kept, run }) = params.pattern {
+        if let Some(KeptOfRun { kept, run }) = params.pattern {
             let runs = scores.f_reshape([-1, run])?;
             scores = runs
                 .f_scatter_value(1, &runs.f_topk(kept, 1, true, false)?.1, f64::INFINITY)?

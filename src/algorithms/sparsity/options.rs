@@ -40,7 +40,7 @@ pub(super) struct Params {
     multistep_sparsity_levels: Option<Vec<f64>>,
     pub(super) sparsity_level_setting_mode: Reach,
     pub(super) weight_importance: Importance,
-    pub(super) pattern: Option<Pattern>,
+    pub(super) pattern: Option<KeptOfRun>,
     /// Filters by inputs.
     pub(super) block_size: Option<[i64; 2]>,
     #[serde(flatten, skip_deserializing)]
@@ -66,7 +66,7 @@ pub(super) enum Importance {
 /// Written `2:4`: this many stay of each run of that many input channels.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
-pub(super) struct Pattern {
+pub(super) struct KeptOfRun {
     pub kept: i64,
     pub run: i64,
 }
@@ -110,7 +110,8 @@ impl Options {
             .multistep_sparsity_levels
             .clone()
             .filter(|_| params.timing.schedule == Some(Curve::Multistep));
-        let of_pattern = params.pattern.map(|Pattern { kept, run }| 1.0 - kept as f64 / run as f64);
+        let of_pattern =
+            params.pattern.map(|KeptOfRun { kept, run }| 1.0 - kept as f64 / run as f64);
         let target = multistep
             .iter()
             .flatten()
@@ -179,7 +180,7 @@ impl Params {
     }
 }
 
-impl TryFrom<String> for Pattern {
+impl TryFrom<String> for KeptOfRun {
     type Error = String;
 
     fn try_from(text: String) -> Result<Self, String> {
@@ -195,8 +196,8 @@ impl TryFrom<String> for Pattern {
     }
 }
 
-impl From<Pattern> for String {
-    fn from(Pattern { kept, run }: Pattern) -> Self {
+impl From<KeptOfRun> for String {
+    fn from(KeptOfRun { kept, run }: KeptOfRun) -> Self {
         format!("{kept}:{run}")
     }
 }

@@ -1,6 +1,6 @@
 //! A scale and a zero point for each run of a filter's weights.
 
-use crate::algorithms::quantization::Mode;
+use crate::algorithms::quantization::Symmetry;
 use crate::encoding::{Encoding, GroupedCodes, IntegerWeight, along};
 use crate::error::Result;
 use crate::graph::Layer;
@@ -14,7 +14,7 @@ const MIN_SCALE: f64 = 1e-12;
 pub(super) struct Scheme {
     pub bits: u32,
     pub group_size: i64,
-    pub mode: Mode,
+    pub mode: Symmetry,
 }
 
 /// A value is `(code - zero_point) * scale`. Both are `[filters, groups, 1]`.
@@ -27,7 +27,7 @@ pub(super) struct Grid {
 impl Scheme {
     /// 8 symmetric bits with one scale for each filter.
     pub fn plain(row_length: i64) -> Self {
-        Self { bits: 8, group_size: row_length, mode: Mode::Symmetric }
+        Self { bits: 8, group_size: row_length, mode: Symmetry::Symmetric }
     }
 
     fn max_code(self) -> i64 {
@@ -68,7 +68,7 @@ impl Scheme {
     }
 
     fn spanning(self, least: &Tensor, most: &Tensor) -> Result<Grid> {
-        let (steps, is_symmetric) = (self.max_code(), self.mode == Mode::Symmetric);
+        let (steps, is_symmetric) = (self.max_code(), self.mode == Symmetry::Symmetric);
         let span = if is_symmetric {
             most.f_maximum(&least.f_neg()?)?.f_mul_scalar(2)?
         } else {
@@ -165,13 +165,13 @@ mod tests {
         fn the_encoding_holds_the_nearest_value_of_each_group(
             bits in prop::sample::select(vec![4u32, 8]),
             group_size in prop::sample::select(vec![2i64, 8, 24]),
-            mode in prop::sample::select(vec![Mode::Symmetric, Mode::Asymmetric]),
+            mode in prop::sample::select(vec![Symmetry::Symmetric, Symmetry::Asymmetric]),
             seed in 0u64..1000,
         ) {
             let (mut net, x) = Net::new(&[1, 24], seed);
             let output = net.linear(&x, 5);
             let layer = net.finish(output.clone()).layer(node(&output)).unwrap();
-            let (rows, scheme) = (noise(&[5, 24], seed).relu() - noise(&[5, 24], seed + 1).gt(1), Scheme { bits, group_size, mode });
+            let (rows, scheme) = (noise(&[5, 24], seed).relu() - noise(&[5, 24], seed + 1).gt(1).to_kind(tch::Kind::Float), Scheme { bits, group_size, mode });
             let grid = scheme.fit(&rows, None).unwrap();
 
             let stored = grid.encode(&layer, &rows).unwrap().decode().unwrap();

@@ -6,7 +6,7 @@ mod options;
 pub(crate) use options::Options;
 
 use super::fitting::{LayerStatistics, Measure, Pass, correct_bias, gptq};
-use super::quantization::{Mode, Rounding};
+use super::quantization::{Rounding, Symmetry};
 use super::selection::Selection;
 use super::{Algorithm, Context, input_scaling, outliers, sensitivity};
 use crate::encoding::{Encoding, is_finite, straight_through};
@@ -60,7 +60,7 @@ impl WeightQuantization {
     fn quantizer(&self, graph: &Graph, layer: &Layer) -> Quantizer {
         let (Options { bits, group_size, mode, .. }, length) = (&self.options, row_length(layer));
         let group_size = group_size.filter(|size| *size != options::WHOLE_FILTER).unwrap_or(length);
-        let scheme = Scheme { bits: *bits, group_size, mode: mode.unwrap_or(Mode::Symmetric) };
+        let scheme = Scheme { bits: *bits, group_size, mode: mode.unwrap_or(Symmetry::Symmetric) };
         let mut users =
             graph.weight_readers(layer.weight).iter().map(|reader| graph.layer(reader.node));
         let exception = if scheme == Scheme::plain(length) {

@@ -1,6 +1,6 @@
 //! The `weight_quantization` section of a config.
 
-use crate::algorithms::quantization::{Mode, Rounding};
+use crate::algorithms::quantization::{Rounding, Symmetry};
 use crate::algorithms::scopes::Scopes;
 use crate::error::first_fault;
 use serde::{Deserialize, Serialize};
@@ -13,7 +13,7 @@ pub(super) const WHOLE_FILTER: i64 = -1;
 pub(crate) struct Options {
     pub(super) bits: u32,
     pub(super) group_size: Option<i64>,
-    pub(super) mode: Option<Mode>,
+    pub(super) mode: Option<Symmetry>,
     pub(super) weight_rounding: Option<Rounding>,
     pub(super) activation_aware_scaling: Option<bool>,
     pub(super) sensitive_share: f64,
@@ -43,7 +43,7 @@ impl Options {
     pub(crate) fn complete(&mut self) -> Result<(), String> {
         let is_narrow = self.bits == 4;
         let group_size = *self.group_size.get_or_insert(if is_narrow { 32 } else { WHOLE_FILTER });
-        self.mode.get_or_insert(if is_narrow { Mode::Asymmetric } else { Mode::Symmetric });
+        self.mode.get_or_insert(if is_narrow { Symmetry::Asymmetric } else { Symmetry::Symmetric });
         self.weight_rounding.get_or_insert(if is_narrow {
             Rounding::Gptq
         } else {

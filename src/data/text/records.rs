@@ -172,6 +172,13 @@ mod tests {
             .collect()
     }
 
+    #[rstest::rstest]
+    #[case("\"a b\t1\nc d\t0\ne \" f\t1\n")]
+    #[case("\"a b\t1\nc d\t0\ne f\"\t1\n")]
+    fn stray_quotation_marks_join_no_rows(#[case] text: &str) {
+        assert_eq!(delimited(text, b'\t').unwrap().rows.len(), 3);
+    }
+
     proptest! {
         #![proptest_config(seeded(500))]
 

@@ -2,6 +2,7 @@
 
 use crate::limits;
 use indexmap::IndexSet;
+use regex::Regex;
 use serde_json::Value as Json;
 
 const SEPARATORS: [u8; 4] = [b'\t', b',', b';', b'|'];
@@ -43,17 +44,8 @@ pub(super) fn delimited(text: &str, usual: u8) -> Result<Table, String> {
 }
 
 fn split(text: &str, separator: u8, comment: Option<u8>) -> Result<Vec<Row>, String> {
-    // Many TSV files use no quoting, and have quotation marks in their text.
-    let is_stray = |cell: &str| {
-        cell.strip_prefix('"').is_some_and(|rest| {
-            rest.replace("\"\"", "")
-                .trim_end()
-                .find('"')
-                .is_some_and(|at| at + 1 < rest.replace("\"\"", "").trim_end().len())
-        })
-    };
-    let is_unclosed = || text.matches('"').count() % 2 == 1;
-    let quoting = separator != b'\t' || !(is_unclosed() || text.split(['\t', '\n']).any(is_stray));
+    let quoting = separator != b'\t' || is_quoted_tsv(text);
+    let is_unclosed = || separator != b'\t' && text.matches('"').count() % 2 == 1;
     let mut reader = csv::ReaderBuilder::new()
         .has_headers(false)
         .flexible(true)
@@ -85,11 +77,27 @@ fn split(text: &str, separator: u8, comment: Option<u8>) -> Result<Vec<Row>, Str
     }
     match rows
         .last()
-        .filter(|row| quoting && is_unclosed() && row.cells.iter().any(|cell| cell.contains('\n')))
+        .filter(|row| is_unclosed() && row.cells.iter().any(|cell| cell.contains('\n')))
     {
         Some(row) => Err(format!("a quotation mark in line {} is never closed", row.line)),
         None => Ok(rows),
     }
+}
+
+/// Many TSV files use no quoting, and have quotation marks in their text.
+fn is_quoted_tsv(text: &str) -> bool {
+    let Ok(cells) = Regex::new(r#"(?m)(?:^|\t)("(?:[^"]|"")*"?) *([^\t\n]?)"#) else {
+        return false;
+    };
+    let mut widths =
+        text.lines().filter(|line| !line.trim().is_empty()).map(|line| line.matches('\t').count());
+    let is_even =
+        widths.next().is_some_and(|first| first > 0 && widths.all(|width| width == first));
+    cells.captures_iter(text).all(|cell| {
+        cell[1].matches('"').count() % 2 == 0
+            && cell[2].is_empty()
+            && !(is_even && cell[1].contains('\n'))
+    })
 }
 
 /// Each line is an object, a string, or a list. The file may also be one list of those.

@@ -2,7 +2,7 @@
 //!
 //! Without AVX-512, oneDNN's matrix product repacks its weight on every call, and its convolution does
 //! not. With it, the product stays packed for any number of rows, and the convolution does not. So the
-//! file asks the CPU, and TorchScript drops the other branch once it has run.
+//! file has both, and asks the CPU.
 
 use super::epilogue::Epilogue;
 use crate::error::{Error, Result};
@@ -20,6 +20,7 @@ pub(super) fn offer_convolutions(graph: &mut Graph) -> Result<()> {
         if node.op.full_name() != "onednn::qlinear_pointwise" {
             continue;
         }
+        let is_matrix = graph.shape(&node.inputs[0]).is_some_and(|shape| shape.len() == 2);
         let packing =
             node.argument("qw").and_then(Operand::value).map(|port| graph.node(port.node));
         let Some([codes, Operand::Literal(Literal::Ints(shape))]) =
@@ -32,9 +33,36 @@ pub(super) fn offer_convolutions(graph: &mut Graph) -> Result<()> {
         if is_possible && shape[0] > 1 && shape[1] >= LEAST_INPUTS {
             let (codes, shape) = (codes.clone(), [shape[0], shape[1]]);
             branch(graph, id, codes, shape)?;
+        } else if !is_matrix {
+            keep_rank(graph, id)?;
         }
     }
     Ok(())
+}
+
+/// The kernel gives a matrix for an empty input of any rank.
+fn keep_rank(graph: &mut Graph, id: NodeId) -> Result<()> {
+    let mut patch = Patch::after(graph, id);
+    let shaped = shape_like_input(&mut patch, graph.node(id), OutPort::first(id))?;
+    patch.replace(OutPort::first(id), shaped);
+    graph.apply(patch)
+}
+
+fn shape_like_input(patch: &mut Patch, product: &Node, result: OutPort) -> Result<Operand> {
+    let mut sizes =
+        |op, inputs| {
+            Ok::<_, Error>(Operand::from(OutPort::first(patch.add(Node {
+                outputs: vec![Type::list(Type::Int).into()],
+                ..Node::call(op, inputs)?
+            }))))
+        };
+    let (all, filters) = (
+        sizes("aten::size", vec![product.inputs[0].clone()])?,
+        sizes("aten::size", vec![product.inputs[4].clone()])?,
+    );
+    let leading = sizes("aten::slice.t", vec![all, 0.into(), (-1).into()])?;
+    let shape = sizes("aten::add.t", vec![leading, filters])?;
+    patch.call("aten::reshape", [result.into(), shape])
 }
 
 fn has_gelu(kernel: &Node) -> bool {
@@ -86,7 +114,8 @@ fn branch(graph: &mut Graph, id: NodeId, codes: Operand, [rows, width]: [i64; 2]
     let choice =
         Node::new(Op::find("prim::If")?, vec![patch.call(HAS_AVX512, [])?], vec![Type::Tensor]);
     let result = OutPort::first(patch.add(Node { blocks: vec![then, otherwise], ..choice }));
-    patch.replace(OutPort::first(id), result.into());
+    let shaped = shape_like_input(&mut patch, &product, result)?;
+    patch.replace(OutPort::first(id), shaped);
     graph.apply(patch)
 }
 
@@ -125,20 +154,7 @@ fn convolve(builder: &mut Builder, product: &Node, packed: Operand, width: i64) 
     if has_gelu(product) {
         result = builder.call("aten::gelu_", vec![result, algorithm.clone()])?;
     }
-    let (sizes, filters) = (
-        builder.call("aten::size", vec![input.clone()])?,
-        builder.call("aten::size", vec![scales.clone()])?,
-    );
-    let leading = builder.add(Node {
-        outputs: vec![Type::list(Type::Int).into()],
-        ..Node::call("aten::slice.t", vec![sizes, 0.into(), (-1).into()])?
-    });
-    let sizes = builder.add(Node {
-        outputs: vec![Type::list(Type::Int).into()],
-        ..Node::call("aten::add.t", vec![leading, filters])?
-    });
-    let pixels = builder.call("aten::permute", vec![result, vec![0, 2, 3, 1].into()])?;
-    builder.call("aten::reshape", vec![pixels, sizes])
+    builder.call("aten::permute", vec![result, vec![0, 2, 3, 1].into()])
 }
 
 /// Adds nodes to a new block, or else before `anchor` as nodes that run on loading.
@@ -150,14 +166,11 @@ struct Builder<'a> {
 
 impl Builder<'_> {
     fn call(&mut self, op: &str, inputs: Vec<Operand>) -> Result<Operand> {
-        Ok(self.add(Node::call(op, inputs)?))
-    }
-
-    fn add(&mut self, node: Node) -> Operand {
+        let node = Node::call(op, inputs)?;
         let id = match self.block {
             Some(block) => self.graph.append(block, node),
             None => self.graph.insert_before(self.anchor, Node { at_load: true, ..node }),
         };
-        OutPort::first(id).into()
+        Ok(OutPort::first(id).into())
     }
 }

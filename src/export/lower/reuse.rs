@@ -50,10 +50,9 @@ impl Rule for WorkInPlace {
         // An axis of size 1 may broadcast for another input.
         let fits = |index: &usize| {
             graph.example(&node.inputs[*index]).is_some_and(|own| {
-                (&own.shape, own.kind) == (&result.shape, result.kind)
-                    && !own.shape.is_empty()
-                    && !(is_binary && own.shape.contains(&1))
+                own == result && !own.shape.is_empty() && !(is_binary && own.shape.contains(&1))
             }) && is_spare(graph, InPort { node: id, index: *index }, MOST_STEPS)
+                && (!is_binary || covers_the_other(graph, node, *index))
         };
         let Some(target) = (0..=usize::from(can_swap))
             .find(fits)
@@ -67,6 +66,11 @@ impl Rule for WorkInPlace {
         patch.replace(OutPort::first(id), twin);
         Ok(Some(patch))
     }
+}
+
+fn covers_the_other(graph: &Graph, node: &Node, target: usize) -> bool {
+    let [own, other] = [target, 1 - target].map(|index| node.inputs[index].value());
+    own.zip(other).is_some_and(|(own, other)| graph.covers_arguments_of(own.node, other.node))
 }
 
 /// Whether nothing after `port` can see the values that it reads.

@@ -1,0 +1,113 @@
+//! `__getstate__` and `__setstate__`, with all that is computed on loading.
+
+use super::{Emitter, SELF};
+use crate::encoding::{Fragment, Term};
+use crate::error::{Error, Result};
+use crate::graph::{NodeId, Operand};
+use crate::libtorch::{Argument, ScriptBlock, Signature, Statement, Type, Value};
+use crate::ops::Op;
+
+impl Emitter<'_> {
+    /// The attribute that holds a load-time value.
+    pub(super) fn keep(&mut self, variable: i64) -> String {
+        let name = format!("w{}", self.computed.len());
+        self.computed.entry(variable).or_insert(name).clone()
+    }
+
+    pub(super) fn load(&mut self, id: NodeId) -> Result<i64> {
+        let node = self.graph.node(id);
+        let inputs = node.inputs.iter().map(|input| match input {
+            Operand::Value(port) => self.variable(*port),
+            Operand::Literal(literal) => self.load_fragment(&literal.clone().into()),
+            Operand::Weight(id) => {
+                let form = self.store.form_of(&self.graph.weight(*id).encoding.decode()?)?;
+                self.load_fragment(&form)
+            }
+        });
+        let inputs = inputs.collect::<Result<_>>()?;
+        Ok(self.load_call(&node.op, inputs, node.outputs[0].ty.clone()))
+    }
+
+    pub(super) fn load_fragment(&mut self, fragment: &Fragment) -> Result<i64> {
+        Ok(match &fragment.0 {
+            Term::Tensor(tensor) => {
+                let name = self.store.name_of(tensor)?;
+                self.load_once(name.clone(), |emitter, loading| emitter.get(loading, &name))
+            }
+            Term::Literal(literal) => {
+                let value = literal.to_value()?;
+                self.load_once(format!("{literal:?}"), |emitter, loading| {
+                    emitter.constant(loading, value)
+                })
+            }
+            Term::Call(op, inputs) => {
+                let inputs =
+                    inputs.iter().map(|input| self.load_fragment(input)).collect::<Result<_>>()?;
+                self.load_call(op, inputs, fragment.ty()?)
+            }
+            Term::Bound { .. } => {
+                return Err(Error::internal("a stored fragment reads from a graph"));
+            }
+        })
+    }
+
+    fn load_call(&mut self, op: &Op, inputs: Vec<i64>, ty: Type) -> i64 {
+        self.load_once(format!("{}{inputs:?}", op.full_name()), |emitter, loading| {
+            emitter.push(loading, Statement::new(op.name(), inputs, vec![]), ty)
+        })
+    }
+
+    fn load_once(
+        &mut self,
+        key: String,
+        write: impl FnOnce(&mut Self, &mut ScriptBlock) -> i64,
+    ) -> i64 {
+        let variable = self.loaded.get(&key).copied().unwrap_or_else(|| self.while_loading(write));
+        *self.loaded.entry(key).or_insert(variable)
+    }
+
+    pub(super) fn while_loading(
+        &mut self,
+        write: impl FnOnce(&mut Self, &mut ScriptBlock) -> i64,
+    ) -> i64 {
+        let mut loading = std::mem::take(&mut self.loading);
+        let variable = write(self, &mut loading);
+        self.loading = loading;
+        variable
+    }
+
+    pub(super) fn get_state(&mut self, stored: &[&str]) -> (Signature, ScriptBlock) {
+        let (mut script, state) = (ScriptBlock::default(), Type::list(Type::Tensor));
+        let items = stored.iter().map(|name| self.get(&mut script, name)).collect();
+        let list = Statement::new("prim::ListConstruct", items, vec![]);
+        script.results = vec![self.push(&mut script, list, state.clone())];
+        (Signature { name: "__getstate__".to_owned(), arguments: vec![], result: state }, script)
+    }
+
+    pub(super) fn set_state(&mut self, stored: &[&str]) -> (Signature, ScriptBlock) {
+        let (mut script, state) = (ScriptBlock::default(), self.fresh(Type::list(Type::Tensor)));
+        for (index, name) in (0i64..).zip(stored) {
+            let inputs = vec![state.id, self.constant(&mut script, index.into())];
+            let item = self.push(
+                &mut script,
+                Statement::new("aten::__getitem__", inputs, vec![]),
+                Type::Tensor,
+            );
+            set(&mut script, name, item);
+        }
+        script.statements.append(&mut self.loading.statements);
+        self.computed.iter().for_each(|(variable, name)| set(&mut script, name, *variable));
+        self.vector_lists.iter().for_each(|(name, variable)| set(&mut script, name, *variable));
+        let is_training = self.constant(&mut script, false.into());
+        set(&mut script, "training", is_training);
+        script.results = vec![self.constant(&mut script, Value::none())];
+        let arguments = vec![Argument::required("state", state.ty.clone())];
+        script.parameters = vec![state];
+        (Signature { name: "__setstate__".to_owned(), arguments, result: Type::None }, script)
+    }
+}
+
+fn set(script: &mut ScriptBlock, name: &str, variable: i64) {
+    let statement = Statement::new("prim::SetAttr", vec![SELF, variable], vec![]);
+    script.statements.push(Statement { attribute: name.to_owned(), ..statement });
+}
