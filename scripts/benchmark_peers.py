@@ -27,7 +27,7 @@ MODELS = {
 RECIPES = {"resnet50": ["int8", "int8-fast", "prune-int8"]}
 OURS = "tchpress `int8`"
 # For each batch size: the turns that a file gets, and the timed calls in one.
-TURNS = {1: (10, 6), 16: (7, 1)}
+TURNS = {1: (20, 5), 16: (7, 1)}
 PAUSE_SECONDS = 0.03
 # Prints the second call over the steady one, in a process that has not yet run anything.
 SECOND_CALL = """

@@ -51,7 +51,7 @@ def write_torch_ao(job: Job, file: Path) -> None:
 
 def load_torchscript(file: Path) -> Runner:
     model = torch.jit.load(file)
-    return lambda inputs: model(*inputs.values())
+    return lambda inputs: model(**inputs)
 
 
 class Batches:
@@ -120,7 +120,7 @@ def load_openvino(file: Path) -> Runner:
     }
     request = openvino.Core().compile_model(file, "CPU", settings).create_infer_request()
     return lambda inputs: torch.from_numpy(
-        request.infer(list(arrays(inputs).values()), share_inputs=True)[0]
+        request.infer(arrays(inputs), share_inputs=True)[0]
     )
 
 

@@ -28,7 +28,9 @@ pub(crate) struct Target<'a> {
     pub floats: Kind,
     /// The batch size that it was exported with.
     pub example_batch_size: Option<usize>,
-    /// What it wants of images, given a side to try it on for what is known so far.
+    /// The largest batch to try on a model that does not take every size.
+pub most_samples: usize,
+/// What it wants of images, given a side to try it on for what is known so far.
     pub images: &'a dyn Fn(SideFor) -> ImageNeeds,
 }
 
@@ -94,7 +96,7 @@ impl Feed {
         let fixed = wanted
             .into_iter()
             .chain(target.example_batch_size)
-            .chain(FIXED_BATCH_SIZES)
+            .chain(FIXED_BATCH_SIZES.into_iter().filter(|size| *size <= target.most_samples))
             .chain(first.filter(|rows| *rows <= MAX_ROWS_IN_A_CALL));
         // No size stands for any size.
         let mut plans: Vec<(Layout, Option<usize>)> =

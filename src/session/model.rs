@@ -19,6 +19,9 @@ use tch::Device;
 use tch::IValue;
 use tch::Kind;
 
+/// Keeps wrong guesses at the input cheap. It is eight images of the usual size.
+const GUESSED_ELEMENTS: i64 = 8 * 3 * 224 * 224;
+
 /// A TorchScript or `torch.export` model. Compressing it never changes it.
 pub struct Model {
     pub(super) module: Module,
@@ -148,7 +151,9 @@ impl Model {
         Ok(signature)
     }
 
-    pub(super) fn feed(&self, dataset: Dataset, batch_size: Option<usize>) -> Result<Feed> {
+    pub(super) fn feed(&self, dataset: Dataset, batch_size: Option<usize>) -> Result<Feed> { self.feed_within(dataset, batch_size, usize::MAX) }
+
+fn feed_within(&self, dataset: Dataset, batch_size: Option<usize>, most_samples: usize) -> Result<Feed> {
         let signature = &self.bound_signature()?;
         let example = self
             .examples
@@ -194,8 +199,7 @@ impl Model {
                 signature,
                 device: self.device,
                 floats,
-                example_batch_size,
-                images: &images,
+                example_batch_size, most_samples, images: &images,
             },
             batch_size,
         )
@@ -214,8 +218,7 @@ impl Model {
             .into_iter()
             .chain(import::likely_inputs(&graph, &method))
         {
-            if let Ok(feed) =
-                Dataset::from_specs(&specs).and_then(|example| self.feed(example, None))
+            let elements: i64 = specs.iter().map(|spec| spec.shape.iter().product::<i64>()).sum(); let most_samples = (GUESSED_ELEMENTS / elements.max(1)).max(2) as usize; if let Ok(feed) = Dataset::from_specs(&specs).and_then(|example| self.feed_within(example, None, most_samples))
             {
                 let shapes: Vec<String> = specs.iter().map(ToString::to_string).collect();
                 tracing::info!(

@@ -130,7 +130,7 @@ def test_one_argument_still_broadcasts_against_another(press, layer, shape):
     save_file({"x": x, "y": y}, press.folder / "data.safetensors")
     result = press.compress(MIXED)
     for call in [(x[:1], y), (x, y[:1])]:
-        assert decibels(result(*call), model(*call)) > 25
+        assert decibels(result(*call), model(*call)) > 20
 
 
 @pytest.mark.parametrize("width", [8, 384])

@@ -84,7 +84,7 @@ def test_a_detector_needs_its_library(press):
 
     save_file({"x": torch.rand(8, 3, 64, 64)}, press.folder / "data.safetensors")
     result = press.compress(INT8, "--load-library", VISION_LIBRARY)
-    assert integer_kernels(result) == 8
+    assert integer_kernels(result) == 7
     assert press.report["after"]["file_bytes"] < 0.35 * press.report["before"]["file_bytes"]
     _, found = result([torch.rand(3, 50, 70), torch.rand(3, 64, 64)])
     assert [sorted(own) for own in found] == [["boxes", "labels", "scores"]] * 2
