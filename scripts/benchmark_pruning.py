@@ -1,4 +1,4 @@
-"""Run the pruning recipes with calibration data alone, and compare them with an unpruned copy."""
+"""Run the `prune` recipe with calibration data alone, and compare it with an unpruned copy."""
 
 import json
 import tempfile
@@ -13,7 +13,7 @@ def compare(name: str, binary: Path, folder: Path, scratch: Path) -> None:
     # A copy has its BatchNorm folded too, so the ratio is that of pruning alone.
     (scratch / "copy.json").write_text(json.dumps({"compression": []}))
     plans = {"copy": ["--config", str(scratch / "copy.json")]}
-    plans |= {recipe: ["--recipe", recipe] for recipe in ("prune", "prune-int8")}
+    plans["prune"] = ["--recipe", "prune"]
     files, reports, costs = [], [], []
     for label, plan in plans.items():
         files.append(scratch / f"{label}.pt")
@@ -26,7 +26,6 @@ def compare(name: str, binary: Path, folder: Path, scratch: Path) -> None:
     for label, file, report, cost, timing in zip(
         plans, files, reports, costs, timings, strict=True
     ):
-        kernels = [layer["kernel"].startswith("onednn::q") for layer in report["layers"]]
         print_row(
             name,
             label,
@@ -36,7 +35,6 @@ def compare(name: str, binary: Path, folder: Path, scratch: Path) -> None:
             ),
             f"{data.top1(data.answers(file)):.1%}",
             f"{timings[0] / timing:.2f}",
-            f"{sum(kernels)} of {len(kernels)}",
             f"{cost.seconds:.0f} s, {cost.peak_bytes / 1e9:.1f} GB",
         )
 
@@ -44,7 +42,7 @@ def compare(name: str, binary: Path, folder: Path, scratch: Path) -> None:
 def main() -> None:
     options = start(__doc__)
     speed = f"speed, batch {BATCH_SIZE}"
-    print_header("model", "recipe", "FLOPs", "size", "top-1", speed, "integer layers", "`compress`")
+    print_header("model", "recipe", "FLOPs", "size", "top-1", speed, "`compress`")
     with tempfile.TemporaryDirectory() as scratch:
         for name in options.models:
             compare(name, options.binary, options.workloads / name, Path(scratch))

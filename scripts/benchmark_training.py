@@ -30,7 +30,12 @@ def main() -> None:
     parser.add_argument("--data", type=Path, default=DEBIAN_DATA)
     parser.add_argument("--epochs", default="1")
     parser.add_argument(
-        "--configs", nargs="+", type=Path, default=sorted(SCRIPTS.glob("experiments/*.json"))
+        "--configs",
+        nargs="+",
+        type=Path,
+        default=[
+            SCRIPTS / f"experiments/{name}.json" for name in ("int4", "sparse-int8", "half-flops")
+        ],
     )
     options = parser.parse_args()
     describe_machine()

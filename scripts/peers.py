@@ -119,9 +119,7 @@ def load_openvino(file: Path) -> Runner:
         "PERFORMANCE_HINT": "LATENCY",
     }
     request = openvino.Core().compile_model(file, "CPU", settings).create_infer_request()
-    return lambda inputs: torch.from_numpy(
-        request.infer(arrays(inputs), share_inputs=True)[0]
-    )
+    return lambda inputs: torch.from_numpy(request.infer(arrays(inputs), share_inputs=True)[0])
 
 
 @dataclass

@@ -29,8 +29,8 @@ pub(crate) struct Target<'a> {
     /// The batch size that it was exported with.
     pub example_batch_size: Option<usize>,
     /// The largest batch to try on a model that does not take every size.
-pub most_samples: usize,
-/// What it wants of images, given a side to try it on for what is known so far.
+    pub most_samples: usize,
+    /// What it wants of images, given a side to try it on for what is known so far.
     pub images: &'a dyn Fn(SideFor) -> ImageNeeds,
 }
 

@@ -151,9 +151,16 @@ impl Model {
         Ok(signature)
     }
 
-    pub(super) fn feed(&self, dataset: Dataset, batch_size: Option<usize>) -> Result<Feed> { self.feed_within(dataset, batch_size, usize::MAX) }
+    pub(super) fn feed(&self, dataset: Dataset, batch_size: Option<usize>) -> Result<Feed> {
+        self.feed_within(dataset, batch_size, usize::MAX)
+    }
 
-fn feed_within(&self, dataset: Dataset, batch_size: Option<usize>, most_samples: usize) -> Result<Feed> {
+    fn feed_within(
+        &self,
+        dataset: Dataset,
+        batch_size: Option<usize>,
+        most_samples: usize,
+    ) -> Result<Feed> {
         let signature = &self.bound_signature()?;
         let example = self
             .examples
@@ -199,7 +206,9 @@ fn feed_within(&self, dataset: Dataset, batch_size: Option<usize>, most_samples:
                 signature,
                 device: self.device,
                 floats,
-                example_batch_size, most_samples, images: &images,
+                example_batch_size,
+                most_samples,
+                images: &images,
             },
             batch_size,
         )
@@ -218,7 +227,10 @@ fn feed_within(&self, dataset: Dataset, batch_size: Option<usize>, most_samples:
             .into_iter()
             .chain(import::likely_inputs(&graph, &method))
         {
-            let elements: i64 = specs.iter().map(|spec| spec.shape.iter().product::<i64>()).sum(); let most_samples = (GUESSED_ELEMENTS / elements.max(1)).max(2) as usize; if let Ok(feed) = Dataset::from_specs(&specs).and_then(|example| self.feed_within(example, None, most_samples))
+            let elements: i64 = specs.iter().map(|spec| spec.shape.iter().product::<i64>()).sum();
+            let most_samples = (GUESSED_ELEMENTS / elements.max(1)).max(2) as usize;
+            if let Ok(feed) = Dataset::from_specs(&specs)
+                .and_then(|example| self.feed_within(example, None, most_samples))
             {
                 let shapes: Vec<String> = specs.iter().map(ToString::to_string).collect();
                 tracing::info!(

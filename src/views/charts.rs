@@ -121,6 +121,6 @@ fn span(values: impl Iterator<Item = f64>, margin: f64) -> Range<f64> {
         .map(|value| (value, value))
         .reduce(|a, b| (a.0.min(b.0), a.1.max(b.1)))
         .unwrap_or((0.0, 1.0));
-    let room = margin * (high - low).max(0.01 * high.abs()).max(1e-6);
+    let room = margin * if high > low { high - low } else { high.abs().max(1e-6) };
     low - room..high + room
 }

@@ -56,7 +56,7 @@ fn table(header: &[&str], numeric: Range<usize>, rows: Vec<Vec<String>>) -> Mark
         table {
             tr { @for (at, cell) in header.iter().enumerate() { th.number[numeric.contains(&at)] { (cell) } } }
             @for row in &rows {
-                tr { @for (at, cell) in row.iter().enumerate() { td.number[numeric.contains(&at)] { (printable(cell)) } } }
+                tr { @for (at, cell) in row.iter().enumerate() { td.number[numeric.contains(&at)].name[header[at] == "layer"] { (printable(cell)) } } }
             }
         }
     }

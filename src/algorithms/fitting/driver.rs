@@ -11,7 +11,7 @@ use tch::Tensor;
 const CACHE_BYTES: usize = 768 << 20;
 /// Samples past these join only where they are small, so that more data takes no more memory.
 const FULL_SAMPLES: usize = 256;
-const SMALL_CACHE_BYTES: usize = 128 << 20;
+const SMALL_CACHE_BYTES: usize = 32 << 20;
 
 /// Each batch runs once through the model, however many nodes are fitted. A batch joins when the
 /// cache has room for it from there to the end. So early layers, whose activations are large and

@@ -5,7 +5,7 @@ mod split;
 
 pub use interface::{LayerInfo, WeightCompression};
 
-use super::fitting::{LayerStatistics, Measure, Pass, Refit, RefitLayer, correct_bias};
+use super::fitting::{LayerStatistics, Measure, Pass, correct_bias};
 use super::scopes::Scopes;
 use super::selection::Selection;
 use super::training::{Learning, Variables};
@@ -168,17 +168,11 @@ impl Algorithm for Host {
             measure,
             samples: Pass::DEFAULT_SAMPLES,
         };
-        let whole = self.configured.method.factorises().then(|| graph.clone());
+
         pass.run(graph, &selection.layers, |graph, at, statistics| {
             self.replace(graph, &selection.layers[at], statistics, context)
         })?;
-        // The second of each pair of layers can make up for some of what earlier ones have lost.
-        if let Some((reference, feed)) = whole.as_ref().zip(context.calibration) {
-            let unshared = selection.layers.iter().filter(|layer| reference.twins(layer).is_some());
-            let layers: Vec<RefitLayer> = unshared.cloned().map(RefitLayer::whole).collect();
-            Refit { reference, context, feed, samples: Pass::DEFAULT_SAMPLES }
-                .run(graph, &layers)?;
-        }
+
         self.selection = Some(selection);
         Ok(())
     }
