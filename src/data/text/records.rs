@@ -184,6 +184,8 @@ mod tests {
 
         #[test]
         fn a_table_reads_back_with_any_separator(rows in rows(), separator in "[,;|\t]", is_tsv: bool, trails: bool) {
+            // Such a cell cannot be told from two rows with stray quotation marks.
+            prop_assume!(separator != "\t" || rows.iter().all(|(text, _)| !(text.contains('\t') && text.contains('\n'))));
             let line = |text: &str, label: &str| {
                 let is_plain = !text.contains(['"', '\n']) && !text.contains(&separator);
                 let text = if is_plain { text.to_owned() } else { format!("\"{}\"", text.replace('"', "\"\"")) };
