@@ -67,7 +67,8 @@ impl<S: Subscriber> Layer<S> for Terminal {
         .to_owned();
         event.record(&mut |_: &Field, message: &dyn fmt::Debug| line += &format!("{message:?}"));
         // Messages quote names from files, which must not break the line or steer the terminal.
-        let line = line.replace(char::is_control, " ");
-        self.bar.suspend(|| writeln!(std::io::stderr(), "{line}").unwrap_or_default());
+        let line = line.replace(char::is_control, " ") + "\n";
+        // One write, since ranks share a stderr and their lines must not interleave.
+        self.bar.suspend(|| std::io::stderr().write_all(line.as_bytes()).unwrap_or_default());
     }
 }
