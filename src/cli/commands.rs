@@ -10,13 +10,18 @@ use clap::CommandFactory;
 use std::path::Path;
 
 pub fn run(command: Command, ranks: Ranks, terminal: &Terminal) -> Result<String> {
-    match command {
-        Command::Sweep(flags) => sweep(&flags, ranks, terminal),
-        Command::Compress(flags) if flags.work.train.is_some() => compress(&flags, ranks, terminal),
-        _ if ranks.count > 1 => Err(
+    let shares_work = match &command {
+        Command::Compress(flags) => flags.work.train.is_some(),
+        other => matches!(other, Command::Sweep(_)),
+    };
+    if ranks.count > 1 && !shares_work {
+        return Err(
             "only `compress --train` and `sweep` can use several ranks; run this without mpirun"
                 .into(),
-        ),
+        );
+    }
+    match command {
+        Command::Sweep(flags) => sweep(&flags, ranks, terminal),
         Command::Compress(flags) => compress(&flags, ranks, terminal),
         Command::Inspect(flags) => inspect(&flags),
         Command::Eval(flags) => eval(&flags, terminal),

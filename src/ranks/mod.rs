@@ -53,9 +53,6 @@ impl Ranks {
 
     /// Sets each of these `f32` tensors to its sum over all ranks.
     pub fn sum(self, tensors: &[Tensor]) -> Result<()> {
-        if self.count == 1 || tensors.is_empty() {
-            return Ok(());
-        }
         let flat = tensors.iter().map(|tensor| tensor.f_flatten(0, -1)?.f_to_device(Device::Cpu));
         let own =
             Tensor::f_cat(&flat.collect::<Result<Vec<_>, _>>()?, 0)?.f_to_kind(Kind::Float)?;
@@ -70,7 +67,7 @@ impl Ranks {
     /// The first rank's `bytes`. The others sleep until it gets here.
     pub fn first_ranks(self, bytes: Vec<u8>) -> Vec<u8> {
         self.wait_for_all();
-        if self.count == 1 { bytes } else { transport::broadcast(bytes) }
+        transport::broadcast(bytes)
     }
 
     pub fn wait_for_all(self) {

@@ -17,12 +17,7 @@ struct Tracer<'a> {
 }
 
 pub(super) fn outline(graph: &Graph, body: BlockId, plan: &Plan) -> Outline {
-    let quantizers = plan
-        .quantizers
-        .iter()
-        .enumerate()
-        .flat_map(|(at, own)| own.points.iter().map(move |point| (*point, at)))
-        .collect();
+    let quantizers = plan.quantizers_by_point();
     let mut tracer = Tracer {
         graph,
         outline: Outline::default(),

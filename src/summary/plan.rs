@@ -1,6 +1,8 @@
 //! A model's layers, and what was decided for each.
 
+use crate::runtime::InsertionPoint;
 use serde::Serialize;
+use std::collections::HashMap;
 
 /// A model's structure, and what a config would do to it.
 #[derive(Clone, Debug, Serialize)]
@@ -94,7 +96,7 @@ pub(crate) struct QuantizerReport {
     /// Adjacent quantizers, which meet in a layer or share one, have the same number.
     pub group: usize,
     #[serde(skip)]
-    pub points: Vec<crate::runtime::InsertionPoint>,
+    pub points: Vec<InsertionPoint>,
 }
 
 /// Layers whose filters can only be pruned together.
@@ -129,6 +131,15 @@ impl LayerReport {
 }
 
 impl Plan {
+    /// The place in `quantizers` of the one at each point.
+    pub fn quantizers_by_point(&self) -> HashMap<InsertionPoint, usize> {
+        self.quantizers
+            .iter()
+            .enumerate()
+            .flat_map(|(at, own)| own.points.iter().map(move |point| (*point, at)))
+            .collect()
+    }
+
     pub fn layer(&mut self, name: &str) -> Option<&mut LayerReport> {
         self.layers.iter_mut().find(|report| report.name == name)
     }

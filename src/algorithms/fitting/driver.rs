@@ -9,8 +9,7 @@ use std::collections::HashMap;
 use tch::Tensor;
 
 const CACHE_BYTES: usize = 768 << 20;
-/// Samples past these join only where they are small, so that more data takes no more memory.
-const FULL_SAMPLES: usize = 256;
+/// Samples past the default number join only within this, so that more data takes no more memory.
 const SMALL_CACHE_BYTES: usize = 32 << 20;
 
 /// Each batch runs once through the model, however many nodes are fitted. A batch joins when the
@@ -56,7 +55,7 @@ impl<'a> Driver<'a> {
             context,
             feed,
             batches,
-            full_batches: feed.batches(FULL_SAMPLES).len(),
+            full_batches: feed.batches(super::Pass::DEFAULT_SAMPLES).len(),
             peaks,
             runs: Vec::new(),
             reference: None,

@@ -9,7 +9,6 @@ use crate::runtime::InsertionPoint;
 use crate::summary::{Decision, Plan, QuantizerReport};
 use indexmap::IndexSet;
 use petgraph::unionfind::UnionFind;
-use std::collections::HashMap;
 
 pub(super) fn describe(own: &Quantization, graph: &Graph, plan: &mut Plan) {
     for Choice { node, treatment, reason } in &own.choices {
@@ -60,17 +59,13 @@ pub(super) fn describe(own: &Quantization, graph: &Graph, plan: &mut Plan) {
             range,
         ));
     }
-    group(graph, &mut plan.quantizers);
+    group(graph, plan);
 }
 
 /// Joins the quantizers of each layer's weight and input.
-fn group(graph: &Graph, quantizers: &mut [QuantizerReport]) {
-    let points = quantizers
-        .iter()
-        .enumerate()
-        .flat_map(|(at, own)| own.points.iter().map(move |point| (*point, at)));
-    let (at_point, mut groups): (HashMap<_, _>, _) =
-        (points.collect(), UnionFind::new(quantizers.len()));
+fn group(graph: &Graph, plan: &mut Plan) {
+    let (at_point, mut groups) =
+        (plan.quantizers_by_point(), UnionFind::new(plan.quantizers.len()));
     for layer in graph.nodes().into_iter().filter_map(|id| graph.layer(id)) {
         let mut path = [InsertionPoint::Input(layer.input())]
             .into_iter()
@@ -83,7 +78,7 @@ fn group(graph: &Graph, quantizers: &mut [QuantizerReport]) {
         }
     }
     let mut numbers = IndexSet::new();
-    quantizers
+    plan.quantizers
         .iter_mut()
         .enumerate()
         .for_each(|(at, own)| own.group = numbers.insert_full(groups.find(at)).0);
