@@ -2,10 +2,8 @@
 
 use crate::error::{Error, Result};
 use crate::scratch::folder_of;
-use rustix::fs::{AtFlags, CWD, Mode, OFlags, linkat, open};
 use std::fs::File;
 use std::io::{self, Read};
-use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
@@ -75,21 +73,31 @@ fn write(path: &Path, size: u64, contents: ReadAt) -> io::Result<()> {
     let prefix = temporary_prefix(&path);
     let mut named = tempfile::Builder::new();
     named.prefix(&prefix);
-    // A file that has no name until it is whole leaves nothing behind, even on SIGKILL.
-    if let Ok(file) =
-        open(folder, OFlags::TMPFILE | OFlags::RDWR | OFlags::CLOEXEC, Mode::from(0o666))
-            .map(File::from)
-    {
-        fill(&file)?;
-        let nameless = format!("/proc/self/fd/{}", file.as_raw_fd());
-        if let Ok(whole) = named
-            .make_in(folder, |name| Ok(linkat(CWD, &nameless, CWD, name, AtFlags::SYMLINK_FOLLOW)?))
-        {
-            return whole.persist(&path).map_err(|error| error.error);
-        }
+    #[cfg(target_os = "linux")]
+    if let Some(whole) = fill_before_naming(folder, &named, fill)? {
+        return whole.persist(&path).map_err(|error| error.error);
     }
     // Created like any other file, where tempfile would make it private.
     let file = named.make_in(folder, |name| File::create_new(name))?;
     fill(file.as_file())?;
     file.persist(&path).map(drop).map_err(|error| error.error)
+}
+
+/// A file that has no name until it is whole leaves nothing behind, even on SIGKILL. Only Linux has
+/// those, and not on every file system.
+#[cfg(target_os = "linux")]
+fn fill_before_naming(
+    folder: &Path,
+    named: &tempfile::Builder,
+    fill: impl Fn(&File) -> io::Result<()>,
+) -> io::Result<Option<tempfile::NamedTempFile<()>>> {
+    use rustix::fs::{AtFlags, CWD, Mode, OFlags, linkat, open};
+    use std::os::fd::AsRawFd;
+
+    let flags = OFlags::TMPFILE | OFlags::RDWR | OFlags::CLOEXEC;
+    let Ok(file) = open(folder, flags, Mode::from(0o666)).map(File::from) else { return Ok(None) };
+    fill(&file)?;
+    let nameless = format!("/proc/self/fd/{}", file.as_raw_fd());
+    let link = |name: &Path| Ok(linkat(CWD, &nameless, CWD, name, AtFlags::SYMLINK_FOLLOW)?);
+    Ok(named.make_in(folder, link).ok())
 }
