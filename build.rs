@@ -37,6 +37,11 @@ fn build() -> Result<(), Box<dyn Error>> {
         .try_compile("tchpress_bridge")?;
     // Lets the binary and the tests start without LD_LIBRARY_PATH.
     println!("cargo:rustc-link-arg=-Wl,-rpath,{}", lib.display());
+    // No symbol refers to libtorch's CUDA half, so the linker would drop it. tchpress loads it
+    // itself, but the example service has nothing of tchpress.
+    if lib.join("libtorch_cuda.so").exists() {
+        println!("cargo:rustc-link-arg-examples=-Wl,--no-as-needed,-ltorch_cuda,--as-needed");
+    }
     Ok(())
 }
 

@@ -1,14 +1,18 @@
 //! An HTTP service around a compressed model. It needs `tch`, and nothing of tchpress.
 //!
 //!     cargo run --release --example service -- model.int8.pt 127.0.0.1:8080
+//!     cargo run --release --example service -- model.cuda.pt 127.0.0.1:8080 cuda
 //!     curl --json '{"shape": [1, 4], "values": [0, 1, 2, 3]}' 127.0.0.1:8080/predict
+//!
+//! For a GPU, a program must keep libtorch's CUDA half linked. `docs/gpu.md` has the `build.rs`.
 
 use axum::extract::{DefaultBodyLimit, State};
 use axum::http::StatusCode;
 use axum::{Json, Router, routing::post};
 use serde::{Deserialize, Serialize};
+use std::path::Path;
 use std::sync::Arc;
-use tch::{CModule, TchError, Tensor};
+use tch::{CModule, Device, TchError, Tensor};
 use tokio::net::TcpListener;
 use tokio::sync::Semaphore;
 
@@ -25,13 +29,20 @@ struct Array {
 struct Service {
     /// One loaded model serves all threads, without a lock.
     model: CModule,
+    device: Device,
     turns: Arc<Semaphore>,
 }
 
 impl Service {
+    fn load(path: impl AsRef<Path>, device: Device) -> Result<Self, TchError> {
+        // Weights are unpacked for the device as the file is loaded, so `to` would come too late.
+        let model = CModule::load_on_device(path, device)?;
+        Ok(Self { model, device, turns: Arc::new(Semaphore::new(CALLS_AT_ONCE)) })
+    }
+
     fn run(&self, Array { shape, values }: &Array) -> Result<Array, TchError> {
-        let input = Tensor::f_from_slice(values)?.f_reshape(shape)?;
-        let output = tch::no_grad(|| self.model.forward_ts(&[input]))?;
+        let input = Tensor::f_from_slice(values)?.f_reshape(shape)?.f_to_device(self.device)?;
+        let output = tch::no_grad(|| self.model.forward_ts(&[input]))?.f_to_device(Device::Cpu)?;
         Ok(Array { shape: output.size(), values: output.f_flatten(0, -1)?.try_into()? })
     }
 }
@@ -56,22 +67,27 @@ async fn predict(
     })
 }
 
-fn router(model: CModule) -> Router {
-    let service = Arc::new(Service { model, turns: Arc::new(Semaphore::new(CALLS_AT_ONCE)) });
+fn router(service: Service) -> Router {
     Router::new()
         .route("/predict", post(predict))
         .layer(DefaultBodyLimit::max(REQUEST_BYTES))
-        .with_state(service)
+        .with_state(Arc::new(service))
 }
 
 #[tokio::main]
 async fn main() -> Result<(), Box<dyn std::error::Error>> {
     let mut arguments = std::env::args().skip(1);
-    let model = CModule::load(arguments.next().ok_or("give a model file, and then an address")?)?;
-    let listener =
-        TcpListener::bind(arguments.next().as_deref().unwrap_or("127.0.0.1:8080")).await?;
+    let path = arguments.next().ok_or("give a model file, an address, and `cpu` or `cuda`")?;
+    let address = arguments.next().unwrap_or("127.0.0.1:8080".to_owned());
+    let device = match arguments.next().as_deref() {
+        None | Some("cpu") => Device::Cpu,
+        Some("cuda") if tch::Cuda::is_available() => Device::Cuda(0),
+        Some(other) => return Err(format!("there is no device `{other}` here").into()),
+    };
+    let service = Service::load(path, device)?;
+    let listener = TcpListener::bind(address).await?;
     println!("listening on {}", listener.local_addr()?);
-    Ok(axum::serve(listener, router(model)).await?)
+    Ok(axum::serve(listener, router(service)).await?)
 }
 
 #[cfg(test)]
@@ -84,7 +100,7 @@ mod tests {
     {
         let (file, data) =
             (tempfile::NamedTempFile::new()?, "assets/fashion-mnist/calibration.safetensors");
-        let model = Model::load("assets/fashion-mnist/model.pt", tch::Device::Cpu)?;
+        let model = Model::load("assets/fashion-mnist/model.pt", Device::Cpu)?;
         Session::builder(&model, &Config::recipe("int8-fast")?)
             .calibration(Dataset::open(data)?)
             .build()?
@@ -92,7 +108,7 @@ mod tests {
             .save(&file)?;
         let (_, images) =
             Tensor::read_safetensors(data)?.into_iter().find(|(name, _)| name == "x").unwrap();
-        let alone = Service { model: CModule::load(&file)?, turns: Arc::new(Semaphore::new(1)) };
+        let alone = Service::load(&file, Device::Cpu)?;
         let calls: Vec<(Array, Array)> = (0..32)
             .map(|at| {
                 let batch = images.narrow(0, at, 1 + at % 3);
@@ -105,7 +121,8 @@ mod tests {
         let runtime = tokio::runtime::Runtime::new()?;
         let listener = runtime.block_on(TcpListener::bind("127.0.0.1:0"))?;
         let address = format!("http://{}/predict", listener.local_addr()?);
-        runtime.spawn(axum::serve(listener, router(CModule::load(&file)?)).into_future());
+        runtime
+            .spawn(axum::serve(listener, router(Service::load(&file, Device::Cpu)?)).into_future());
         let client = ureq::Agent::config_builder().proxy(None).build().new_agent();
         let ask =
             |input: &Array| client.post(&address).send_json(input)?.body_mut().read_json::<Array>();

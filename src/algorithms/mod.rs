@@ -5,7 +5,7 @@ pub(crate) mod constraints;
 pub(crate) mod distillation;
 mod entry;
 mod equalization;
-mod fixed_transforms;
+mod float16_weights;
 pub(crate) mod input_scaling;
 mod low_rank;
 mod name_pattern;
@@ -25,6 +25,7 @@ mod weight_compression;
 mod weight_quantization;
 
 pub(crate) use entry::Entry;
+pub(crate) use float16_weights::halve_weights;
 pub(crate) use name_pattern::NamePattern;
 pub(crate) use one_or_many::OneOrMany;
 pub(crate) use section::{Section, Stage};

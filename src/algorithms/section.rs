@@ -21,6 +21,8 @@ pub(crate) enum Stage {
     Quantize,
     /// Changes no graph.
     Loss,
+    /// Acts on the stripped graph.
+    Export,
 }
 
 impl Stage {
@@ -52,6 +54,9 @@ pub(crate) struct Section {
     pub has_level: bool,
     #[serde(skip)]
     pub learns_masks: bool,
+    /// Whether the export stores its float weights in 16 bits.
+    #[serde(skip)]
+    pub halves_weights: bool,
     /// A loss against the float model, for training.
     #[serde(skip)]
     pub distillation: Option<Distillation>,
@@ -68,6 +73,7 @@ impl Section {
             replaces: None,
             has_level: false,
             learns_masks: false,
+            halves_weights: false,
             distillation: None,
         })
     }

@@ -1,10 +1,10 @@
 //! Which layers' weights an algorithm takes, and why not the others.
 
-use super::fixed_transforms;
 use super::scopes::{self, Scopes};
 use crate::calibration::Context;
 use crate::error::Result;
-use crate::graph::{Graph, Layer, NodeId, WeightId};
+use crate::graph::{Graph, Layer, NodeId, OutPort, WeightId};
+use crate::ops::Kind;
 use crate::plan::{Plan, Reason, Treatment};
 use std::collections::HashSet;
 
@@ -54,10 +54,11 @@ impl Selection {
     pub fn with_other_layers(
         mut self,
         graph: &Graph,
+        context: &Context,
         [ignored, targets]: [&Scopes; 2],
         refusal: impl Fn(&Layer) -> Option<Reason>,
     ) -> Self {
-        for layer in graph.other_layers() {
+        for layer in other_layers(graph, context) {
             let stored_by = graph.weight(layer.weight).encoding.stored_by();
             let reason = scopes::exclusion(&graph.node(layer.node).name, ignored, targets)
                 .map(Reason::Excluded)
@@ -102,9 +103,33 @@ impl Selection {
     }
 }
 
-/// The weights that a config with `repair` does not round.
+/// In training, only those whose operator reads them directly, as checkpoints have no others.
+pub(super) fn other_layers(graph: &Graph, context: &Context) -> Vec<Layer> {
+    let is_direct = |layer: &Layer| {
+        let reader = graph.weight_readers(layer.weight).first().map(|reader| reader.node);
+        let is_listed = |list| {
+            graph.kind(list) == Kind::Pack
+                && graph
+                    .readers(OutPort::first(list))
+                    .first()
+                    .is_some_and(|user| user.node == layer.node)
+        };
+        reader.is_some_and(|reader| reader == layer.node || is_listed(reader))
+            && matches!(graph.kind(layer.node), Kind::Recurrent | Kind::MatMul | Kind::Unknown)
+            && layer.shape[0] > 1
+    };
+    let mut layers = graph.other_layers();
+    layers.retain(|layer| context.training.is_none() || is_direct(layer));
+    layers
+}
+
+/// The weights that a config with `repair` does not round. Checkpoints have quantizers for them.
 pub(super) fn spared_weights(graph: &Graph, context: &Context) -> HashSet<WeightId> {
-    if context.repairs { fixed_transforms::find(graph) } else { HashSet::new() }
+    if context.repairs && context.training.is_none() {
+        graph.fixed_transforms()
+    } else {
+        HashSet::new()
+    }
 }
 
 /// The layer, or why no algorithm can change its weight.

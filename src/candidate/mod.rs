@@ -8,12 +8,12 @@ mod transforms;
 pub(crate) use restore::Restorer;
 pub(crate) use transforms::surviving_metadata;
 
-use crate::algorithms::{Algorithm, constraints};
+use crate::algorithms::{Algorithm, constraints, halve_weights};
 use crate::calibration::Context;
 use crate::config::Config;
 use crate::error::Result;
-use crate::export;
-use crate::graph::Graph;
+use crate::export::{self, Artifact};
+use crate::graph::{Graph, Node};
 use crate::import::{EXAMPLE_BATCH_SIZE, narrow_weights, record_examples};
 use crate::libtorch::{AllocatorMode, Value, release_spare_memory};
 use crate::plan::TrainingLength;
@@ -22,6 +22,8 @@ use crate::rewrite::{DropActivationQuantizers, rewrite};
 use crate::runtime::Hooks;
 use crate::summary::Evaluation;
 use crate::targets::Target;
+use crate::targets::lowering::LoweringOptions;
+use tch::Device;
 
 pub(crate) struct Candidate {
     pub prepared: Prepared,
@@ -72,9 +74,8 @@ impl Settings {
 impl Candidate {
     /// `graph` is the prepared one, perhaps transformed. No algorithm has run yet.
     pub fn new(mut prepared: Prepared, mut graph: Graph, settings: Settings) -> Result<Self> {
-        if !settings.target.quantizes_activations() {
-            rewrite(&mut graph, &[&DropActivationQuantizers])?;
-        }
+        let is_foreign = |quantizer: &Node| !settings.target.keeps_quantizer(quantizer);
+        rewrite(&mut graph, &[&DropActivationQuantizers(&is_foreign)])?;
         if settings.max_drop.is_some() {
             prepared.keep_original_results();
         }
@@ -159,8 +160,37 @@ impl Candidate {
     /// Simplifies a stripped graph, writes it, and scores the file.
     fn export_and_score(&self, graph: &mut Graph) -> Result<Evaluation> {
         self.simplify(graph)?;
-        let file = export::build(graph, self.settings.target, &self.prepared.scratch)?.file;
-        self.prepared.score(&file.load()?)
+        self.halve_weights(graph)?;
+        let file = self.export(&self.on_export_device(graph)?)?.file;
+        self.prepared.score(&file.load(self.export_device())?)
+    }
+
+    /// Where the file is verified, scored and timed.
+    pub fn export_device(&self) -> Device {
+        if self.settings.target.follows_device() { self.prepared.device } else { Device::Cpu }
+    }
+
+    pub fn on_export_device(&self, graph: &Graph) -> Result<Graph> {
+        let mut moved = graph.clone();
+        moved.move_to(self.export_device())?;
+        Ok(moved)
+    }
+
+    /// `graph` is simplified, and lies on the export's device.
+    pub fn export(&self, graph: &Graph) -> Result<Artifact> {
+        let Prepared { method, feeds, scratch, .. } = &self.prepared;
+        let options = LoweringOptions { calibration: Some((method.body, feeds.example()?)) };
+        export::build(graph, self.settings.target, &options, scratch)
+    }
+
+    pub fn halves_weights(&self) -> bool {
+        let Settings { config, target, .. } = &self.settings;
+        target.is_for_gpu() || config.sections().iter().any(|section| section.halves_weights)
+    }
+
+    /// If the export is to. No simulation includes this.
+    pub fn halve_weights(&self, graph: &mut Graph) -> Result<()> {
+        if self.halves_weights() { halve_weights(graph) } else { Ok(()) }
     }
 
     /// Makes a stripped graph ready to export.

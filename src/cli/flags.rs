@@ -88,7 +88,7 @@ pub struct Sweep {
     #[arg(long, value_name = "PATH")]
     pub val: PathBuf,
     /// What the results compute with
-    #[arg(long, value_name = "cpu|portable|fake-quantize", default_value = "cpu")]
+    #[arg(long, value_name = "cpu|cuda|portable|fake-quantize", default_value = "cpu")]
     pub export: Export,
     #[command(flatten)]
     pub work: WorkFlags,
@@ -193,7 +193,7 @@ pub struct PlanFlags {
     #[command(flatten)]
     pub inputs: InputFlags,
     /// What the result computes with
-    #[arg(long, value_name = "cpu|portable|fake-quantize", default_value = "cpu")]
+    #[arg(long, value_name = "cpu|cuda|portable|fake-quantize", default_value = "cpu")]
     pub export: Export,
 }
 
@@ -228,7 +228,7 @@ pub struct RunFlags {
     /// A shared library with the model's custom operators (repeatable)
     #[arg(long, value_name = "FILE")]
     pub load_library: Vec<PathBuf>,
-    /// Where models run
+    /// Where models run; under mpirun, `cuda` gives each rank on a machine its own GPU
     #[arg(long, value_name = "cpu|cuda[:N]", default_value = "cpu", value_parser = device)]
     pub device: Device,
     /// CPU threads [default: one per core]
@@ -285,7 +285,7 @@ fn device(text: &str) -> Result<Device, String> {
     let index = text.strip_prefix("cuda:").and_then(|index| index.parse::<u8>().ok());
     match (text, index) {
         ("cpu", _) => Ok(Device::Cpu),
-        ("cuda", _) => Ok(Device::Cuda(0)),
+        ("cuda", _) => Ok(crate::ranks::own_gpu()),
         (_, Some(index)) => Ok(Device::Cuda(index.into())),
         _ => Err("use cpu, cuda or cuda:N".to_owned()),
     }

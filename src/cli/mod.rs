@@ -19,6 +19,7 @@ type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
 
 /// The whole of the binary. It is no part of the library's promised interface.
 pub fn run_command_line() -> ExitCode {
+    libtorch::load_cuda_only_on_request();
     let cli = match Cli::try_parse() {
         Err(error) if error.kind() == ErrorKind::DisplayVersion => {
             return exit_code(print(&version()));

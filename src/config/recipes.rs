@@ -7,6 +7,7 @@ const RECIPES: &[(&str, &str)] = &[
     ("int8-fast", include_str!("../../assets/recipes/int8-fast.json")),
     ("int8-weights", include_str!("../../assets/recipes/int8-weights.json")),
     ("int4", include_str!("../../assets/recipes/int4.json")),
+    ("half", include_str!("../../assets/recipes/half.json")),
     ("cluster", include_str!("../../assets/recipes/cluster.json")),
     ("prune", include_str!("../../assets/recipes/prune.json")),
     ("prune-int8", include_str!("../../assets/recipes/prune-int8.json")),

@@ -46,6 +46,10 @@ impl Feed {
         }
     }
 
+    pub(super) fn on(self, device: Device) -> Self {
+        Self { device, ..self }
+    }
+
     pub(super) fn arrange(
         &mut self,
         layout: Layout,

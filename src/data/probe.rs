@@ -24,6 +24,7 @@ type SideFor<'a> = &'a dyn Fn(ImageNeeds) -> u32;
 pub(crate) struct Callee<'a> {
     pub module: &'a Module,
     pub signature: &'a Signature,
+    /// Where the feed is to put its calls, once the module has been tried on them.
     pub device: Device,
     /// The type of the model's weights.
     pub floats: Kind,
@@ -59,7 +60,7 @@ impl Feed {
         let mut feed = Self::of_one_sample_at_a_time(
             origin,
             Samples::new(parts, calls, target.signature)?,
-            target.device,
+            target.module.device,
         );
         feed.fit(target, batch_size)?;
         feed.refuse_harmful_nan(|call| {
@@ -78,7 +79,7 @@ impl Feed {
             );
         }
         drop(samples);
-        Ok(feed)
+        Ok(feed.on(target.device))
     }
 
     fn fit(&mut self, target: &Callee, wanted: Option<usize>) -> Result<()> {

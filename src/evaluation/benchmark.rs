@@ -101,12 +101,12 @@ pub(crate) struct Contender<'a> {
 }
 
 pub(crate) fn latencies(contenders: &[Contender], budget: Duration) -> Result<Vec<Latency>> {
-    let calls = contenders.iter().map(|c| c.feed.call_on(c.batch, c.model.device));
+    let calls = contenders.iter().map(|c| c.feed.call_on(c.batch, c.model.module.device));
     let calls = calls.collect::<Result<Vec<_>>>()?;
     time_in_turns(contenders.len(), budget, |index| {
         let Contender { model, feed, batch } = &contenders[index];
         model.call(feed, *batch, calls[index].clone())?;
-        if let Device::Cuda(index) = model.device {
+        if let Device::Cuda(index) = model.module.device {
             tch::Cuda::synchronize(index as i64);
         }
         Ok(())

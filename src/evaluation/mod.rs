@@ -13,7 +13,6 @@ use crate::libtorch::{Module, Value};
 use crate::metrics::{Metric, OutputTraits, VERDICT_TARGET};
 use crate::model::Model;
 use crate::summary::{Evaluation, Progress, Reporter};
-use tch::Device;
 
 /// Made by [`Model::evaluate`].
 #[must_use]
@@ -40,11 +39,7 @@ impl Model {
     }
 
     pub(crate) fn loaded_method(&self) -> Result<LoadedMethod<'_>> {
-        Ok(LoadedMethod {
-            module: &self.module,
-            method: &self.signature()?.name,
-            device: self.device,
-        })
+        Ok(LoadedMethod { module: &self.module, method: &self.signature()?.name })
     }
 }
 
@@ -114,7 +109,6 @@ impl<'a> EvaluationBuilder<'a> {
 pub(crate) struct LoadedMethod<'a> {
     pub module: &'a Module,
     pub method: &'a str,
-    pub device: Device,
 }
 
 impl LoadedMethod<'_> {
@@ -123,7 +117,7 @@ impl LoadedMethod<'_> {
     }
 
     pub fn run(&self, feed: &Feed, batch: Batch) -> Result<Value> {
-        self.call(feed, batch, feed.call_on(batch, self.device)?)
+        self.call(feed, batch, feed.call_on(batch, self.module.device)?)
     }
 
     pub fn score(

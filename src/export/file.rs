@@ -23,8 +23,8 @@ impl ExportedFile {
         Ok(Self { file, bytes: metadata.len() })
     }
 
-    pub fn load(&self) -> Result<Module> {
-        Module::load(&self.file, Device::Cpu)
+    pub fn load(&self, device: Device) -> Result<Module> {
+        Module::load(&self.file, device)
     }
 
     pub fn save(&self, path: &Path) -> Result<()> {

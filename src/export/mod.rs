@@ -17,7 +17,7 @@ use crate::libtorch::{GRAPH_FILE, Module};
 use crate::rewrite::{DropDropout, fold_norms, rewrite};
 use crate::scratch::Scratch;
 use crate::targets::Target;
-use crate::targets::lowering::Lowered;
+use crate::targets::lowering::{Lowered, LoweringOptions};
 use emit::Destination;
 use std::collections::HashMap;
 use store::Store;
@@ -39,6 +39,7 @@ pub(crate) fn simplify(graph: &mut Graph) -> Result<()> {
 pub(crate) fn build(
     stripped: &Graph,
     target: &'static dyn Target,
+    options: &LoweringOptions,
     scratch: &Scratch,
 ) -> Result<Artifact> {
     let mut store = Store::new(stripped)?;
@@ -47,7 +48,7 @@ pub(crate) fn build(
         .map(|id| Ok((id, store.bytes_of(&stripped.weight(id).encoding)?)))
         .collect::<Result<_>>()?;
     let listing = stripped.to_json(&mut |fragment| store.list(fragment))?;
-    let lowered = Lowered::new(stripped, target)?;
+    let lowered = Lowered::new(stripped, target, options)?;
     let mut source =
         emit::emit(&lowered.without_probes()?, store, target.follows_device(), Destination::File)?;
     source.extra_files.insert(GRAPH_FILE.to_owned(), listing.as_bytes().into());
@@ -56,5 +57,5 @@ pub(crate) fn build(
 
 /// A module that runs the graph as it is.
 pub(crate) fn runnable(graph: &Graph, device: tch::Device) -> Result<Module> {
-    emit::emit(graph, Store::default(), true, Destination::Memory(device))?.to_module()
+    emit::emit(graph, Store::default(), true, Destination::Memory(device))?.to_module(device)
 }

@@ -63,6 +63,7 @@ impl Graph {
             (Kind::Pack, _, []) => outputs == 1,
             (Kind::Unpack, _, []) => inputs == 1,
             (Kind::ToList, _, []) => (inputs, outputs) == (3, 1),
+            (Kind::FakeQuantize, _, []) => (inputs, outputs) == (2, 1),
             (Kind::Quantize | Kind::Dequantize, _, []) => (inputs, outputs) == (4, 1),
             _ => false,
         };

@@ -5,6 +5,7 @@ mod aliases;
 mod branches;
 mod check;
 mod counts;
+mod fixed_transforms;
 mod json_fault;
 mod layer;
 mod listing;
@@ -27,7 +28,7 @@ pub(crate) use patch::Patch;
 pub(crate) use size_checks::{ExportedAxis, ExportedInput, Rank, SizeChecks};
 
 use crate::error::{Error, Result};
-use crate::libtorch::{ExtraFiles, Literal, Signature};
+use crate::libtorch::{ExtraFiles, Literal, Signature, device_name};
 use crate::ops::Kind;
 use crate::weights::{Encoding, fresh_copy};
 use petgraph::Direction::{Incoming, Outgoing};
@@ -266,6 +267,17 @@ impl Graph {
         }
     }
 
+    /// The type that a weight is computed in, or a value's in the example run.
+    pub fn element_kind(&self, operand: &Operand) -> Option<tch::Kind> {
+        match operand {
+            Operand::Weight(id) => match &self.weight(*id).encoding {
+                Encoding::Dense(tensor) => tensor.f_kind().ok(),
+                _ => Some(tch::Kind::Float),
+            },
+            _ => self.example(operand).map(|example| example.kind),
+        }
+    }
+
     pub fn is_pinned(&self, operand: &Operand) -> bool {
         match operand {
             Operand::Value(port) => self.output(*port).pinned,
@@ -285,15 +297,11 @@ impl Graph {
         self.weight_ids().any(|id| self.weight(id).pinned)
     }
 
-    /// Whether its code names a GPU other than `device`, as it does if it was traced on one.
-    pub fn names_missing_gpu(&self, device: tch::Device) -> bool {
-        let is_other = |name: &str| {
-            name != "cpu"
-                && !matches!(device, tch::Device::Cuda(index) if name == format!("cuda:{index}"))
-        };
+    /// Whether its code names another device than `device`, as it does if it was traced there.
+    pub fn names_other_device(&self, device: tch::Device) -> bool {
+        let own = device_name(device);
         let mut inputs = self.nodes().into_iter().flat_map(|id| &self.node(id).inputs);
-        inputs
-            .any(|input| matches!(input, Operand::Literal(Literal::Device(name)) if is_other(name)))
+        inputs.any(|input| matches!(input, Operand::Literal(Literal::Device(name)) if *name != own))
     }
 
     pub fn is_random(&self) -> bool {

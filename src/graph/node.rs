@@ -3,8 +3,10 @@
 use super::BlockId;
 use crate::error::{Error, Result};
 use crate::libtorch::{Literal, Type};
-use crate::ops::{Kind, Op};
+use crate::ops::{Kind, Op, ROUND_TOKENS};
 use crate::weights::Encoding;
+
+const UNNAMED: &str = "constant_";
 
 pub(crate) type NodeId = petgraph::stable_graph::NodeIndex;
 
@@ -83,6 +85,16 @@ impl Weight {
 
     pub fn constant(name: String, tensor: tch::Tensor) -> Self {
         Self { is_parameter: false, ..Self::parameter(name, tensor) }
+    }
+
+    /// The name of the tensor at this place among those that a model's code holds itself.
+    pub fn name_of_unnamed(place: usize) -> String {
+        format!("{UNNAMED}{place}")
+    }
+
+    /// Whether it is no attribute of the model, but a constant that tracing left in its code.
+    pub fn is_unnamed(&self) -> bool {
+        self.name.strip_prefix(UNNAMED).is_some_and(|place| place.parse::<usize>().is_ok())
     }
 
     pub fn with_encoding(&self, encoding: Encoding) -> Self {
@@ -287,6 +299,11 @@ impl Node {
 
     pub fn literal(&self, name: &str) -> Option<&Literal> {
         self.argument(name)?.literal()
+    }
+
+    /// Whether it is a quantizer that gives each token a scale of its own.
+    pub fn rounds_tokens(&self) -> bool {
+        self.op.full_name() == ROUND_TOKENS
     }
 
     /// Whether it may go once nothing reads its outputs.

@@ -117,6 +117,19 @@ impl Patch {
         Ok(OutPort::first(self.add(Node { blocks, ..branch })).into())
     }
 
+    /// Like [`Self::branch`], for one that the export runs once, on loading, with all that it holds.
+    pub fn branch_at_load(
+        &mut self,
+        condition: Operand,
+        then: impl FnOnce(&mut Self) -> Result<Operand>,
+        otherwise: impl FnOnce(&mut Self) -> Result<Operand>,
+    ) -> Result<Operand> {
+        let start = self.nodes.len();
+        let result = self.branch(condition, then, otherwise)?;
+        self.nodes[start..].iter_mut().for_each(|added| added.node.at_load = true);
+        Ok(result)
+    }
+
     fn block(&mut self, fill: impl FnOnce(&mut Self) -> Result<Operand>) -> Result<BlockId> {
         let block = BlockId(self.first_block + self.block_count);
         self.block_count += 1;

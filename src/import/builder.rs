@@ -61,7 +61,7 @@ impl Builder {
     /// Tensors that are the same view of the same memory give one weight.
     pub fn weight(&mut self, tensor: &Tensor, path: &str, is_parameter: bool) -> Result<WeightId> {
         let name = if path.is_empty() {
-            format!("constant_{}", self.weights.len())
+            Weight::name_of_unnamed(self.weights.len())
         } else {
             path.to_owned()
         };

@@ -1,5 +1,6 @@
 //! Stores weights that the model computes from other weights: a transpose, a cast, `weight_norm`.
 
+use super::devices::Regions;
 use super::fake_quantizers::codes_of;
 use crate::error::Result;
 use crate::graph::{Graph, InPort, NodeId, Operand, OutPort, Patch, Weight, WeightId};
@@ -39,12 +40,15 @@ impl StaticValues {
 pub(super) fn fold(graph: &mut Graph, keeps_codes: bool) -> Result<()> {
     let statics = StaticValues::find(graph);
     let order: HashMap<NodeId, usize> = graph.nodes().into_iter().zip(0..).collect();
+    let regions = Regions::find(graph);
     let mut stored: HashMap<String, WeightId> = HashMap::new();
     for id in graph.nodes().into_iter().filter(|id| !statics.0.contains(id)) {
         for port in graph.input_ports(id) {
             let operand = graph.operand(port);
             let is_due = statics.contains(graph, operand) && is_worth_storing(graph, port);
-            let Some(source) = operand.value().filter(|_| is_due) else { continue };
+            // A stored tensor follows the model to any device.
+            let source = operand.value().filter(|source| is_due && !regions.stays_on_cpu(*source));
+            let Some(source) = source else { continue };
             let Some(mut derived) = derive(graph, source, &order)? else { continue };
             let is_layer = Kind::WEIGHTED.contains(&graph.kind(id))
                 || matches!(graph.kind(id), Kind::BatchNorm | Kind::Norm | Kind::PRelu);

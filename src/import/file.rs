@@ -75,7 +75,12 @@ pub(crate) fn open(path: &Path, device: Device) -> Result<ModelFile> {
         for name in names.iter().filter(|name| name.starts_with("code/") && name.ends_with(".py")) {
             read(name).and_then(|source| code.add(&source)).map_err(fail)?;
         }
-        let module = load_module(&file, path, device)?;
+        let is_export = names.iter().any(|name| name.strip_prefix("extra/") == Some(GRAPH_FILE));
+        let must_stay = device != Device::Cpu && code.runs_only_on_cpu(is_export);
+        if must_stay {
+            tracing::info!("{} was made for CPUs, and runs on the CPU", path.display());
+        }
+        let module = load_module(&file, path, if must_stay { Device::Cpu } else { device })?;
         let mut graph = super::read_graph(&module, code.is_quantized);
         graph.iter_mut().for_each(|graph| graph.extra_files.clone_from(&extra_files));
         if let Some((mapping, graph)) = mapping.zip(graph.as_ref().ok()) {

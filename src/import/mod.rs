@@ -7,6 +7,7 @@ mod builder;
 mod code;
 mod constants;
 mod containers;
+mod devices;
 mod einsum;
 mod examples;
 mod fake_quantizers;
@@ -87,6 +88,7 @@ fn claim_recurrent_weights(graph: &mut Graph) -> Result<()> {
 pub(crate) fn prepare(graph: &mut Graph, device: Device, may_train: bool) -> Result<bool> {
     graph.move_to(device)?;
     graph.remove_dead_code();
+    devices::settle(graph)?;
     graph.pin_written_values();
     graph.detach_buffers()?;
     branches::fold(graph)?;

@@ -15,7 +15,8 @@ const CAST: &str = "aten::to.dtype";
 /// Returns the type that the layers' weights had, if it was a narrow one.
 pub(crate) fn widen(graph: &mut Graph) -> Result<Option<tch::Kind>> {
     let kind = |id: WeightId| {
-        kind_of(graph, &id.into())
+        graph
+            .element_kind(&id.into())
             .filter(|kind| matches!(kind, tch::Kind::Half | tch::Kind::BFloat16))
     };
     let Some(narrow) =
@@ -34,16 +35,6 @@ pub(crate) fn widen(graph: &mut Graph) -> Result<Option<tch::Kind>> {
     Ok(Some(narrow))
 }
 
-fn kind_of(graph: &Graph, operand: &Operand) -> Option<tch::Kind> {
-    match operand {
-        Operand::Weight(id) => match &graph.weight(*id).encoding {
-            Encoding::Dense(tensor) => tensor.f_kind().ok(),
-            _ => Some(tch::Kind::Float),
-        },
-        _ => graph.example(operand).map(|example| example.kind),
-    }
-}
-
 struct Widener {
     narrow: tch::Kind,
     weights: HashMap<WeightId, Operand>,
@@ -57,7 +48,7 @@ impl Widener {
             node.op.full_name() == CAST && node.inputs[1] == Literal::of_kind(self.narrow).into();
         node.inputs.first().filter(|source| {
             is_cast
-                && kind_of(graph, source) == Some(tch::Kind::Float)
+                && graph.element_kind(source) == Some(tch::Kind::Float)
                 && !graph.is_pinned(operand)
                 && !graph.is_pinned(source)
         })
@@ -73,7 +64,7 @@ impl Widener {
         else {
             return Ok(None);
         };
-        let result = kind_of(graph, &output.into());
+        let result = graph.element_kind(&output.into());
         if let Some(source) = self.source(graph, first).filter(|_| {
             node.kind() == Kind::Size
                 || node.kind() == Kind::Cast && result == Some(tch::Kind::Float)
@@ -83,7 +74,7 @@ impl Widener {
         }
         let is_layer = graph
             .layer(id)
-            .is_some_and(|layer| kind_of(graph, &layer.weight.into()) == Some(self.narrow));
+            .is_some_and(|layer| graph.element_kind(&layer.weight.into()) == Some(self.narrow));
         let follows =
             !matches!(node.kind(), Kind::Unknown | Kind::Cast | Kind::Pack | Kind::Unpack)
                 && result == Some(self.narrow)
@@ -138,7 +129,8 @@ impl Widener {
         if let Some(source) = self.source(graph, input) {
             return Ok(source.clone());
         }
-        let is_narrow = kind_of(graph, input)
+        let is_narrow = graph
+            .element_kind(input)
             .map_or(is_float && input.value().is_some(), |kind| kind == self.narrow);
         Ok(match input.weight() {
             _ if !is_narrow => input.clone(),

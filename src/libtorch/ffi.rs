@@ -15,6 +15,7 @@ unsafe extern "C" {
     pub(super) fn tp_last_error() -> *const c_char;
     pub(super) fn tp_version() -> *const c_char;
     pub(super) fn tp_load_cuda() -> bool;
+    pub(super) fn tp_load_cuda_only_on_request();
 
     pub(super) fn tp_none() -> *mut Raw;
     pub(super) fn tp_bool(value: bool) -> *mut Raw;
@@ -35,6 +36,7 @@ unsafe extern "C" {
     pub(super) fn tp_tuple_size(value: *const Raw) -> usize;
     pub(super) fn tp_tuple_item(value: *const Raw, index: usize) -> *mut Raw;
 
+    pub(super) fn tp_allow_tf32(request: *const Raw) -> *mut Raw;
     pub(super) fn tp_device(request: *const Raw) -> *mut Raw;
     pub(super) fn tp_device_name(request: *const Raw) -> *mut Raw;
     pub(super) fn tp_type_of(request: *const Raw) -> *mut Raw;

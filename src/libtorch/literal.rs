@@ -19,6 +19,9 @@ pub(crate) enum Literal {
 }
 
 impl Literal {
+    /// As TorchScript passes that memory format.
+    pub const CHANNELS_LAST: Self = Self::Int(2);
+
     /// Nothing if `value` holds a tensor or an object.
     pub fn from_value(value: &Value) -> Result<Option<Self>> {
         Ok(Some(match value.tag() {

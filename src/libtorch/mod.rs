@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 mod convert;
+mod cuda;
 mod ffi;
 mod identifier;
 mod literal;
@@ -15,6 +16,7 @@ mod types;
 mod value;
 
 pub(crate) use convert::GivenCall;
+pub(crate) use cuda::{WithoutTf32, cuda_devices, load_cuda_only_on_request, require_device};
 pub(crate) use identifier::identifier;
 pub(crate) use literal::Literal;
 pub(crate) use memory::{AllocatorMode, keep_spare_memory, release_spare_memory};
@@ -28,30 +30,11 @@ pub(crate) use value::{Tag, Value, device_name};
 
 use crate::error::{Error, Result};
 use std::path::Path;
-use tch::Device;
 
 /// Of the libtorch that this was built against.
 pub(crate) fn version() -> String {
     // SAFETY: it returns a string literal.
     unsafe { std::ffi::CStr::from_ptr(ffi::tp_version()) }.to_string_lossy().into_owned()
-}
-
-/// Loads libtorch's CUDA half. Nothing if it has none.
-pub(crate) fn cuda_devices() -> Option<i64> {
-    // SAFETY: takes no arguments and only calls dlopen.
-    unsafe { ffi::tp_load_cuda() }.then(tch::Cuda::device_count)
-}
-
-/// Makes sure that `device` can be used.
-pub(crate) fn require_device(device: Device) -> Result<()> {
-    let Device::Cuda(index) = device else { return Ok(()) };
-    let count = cuda_devices().unwrap_or(0);
-    if (index as i64) < count {
-        return Ok(());
-    }
-    Err(Error::Torch(format!(
-        "device cuda:{index} is not available: libtorch sees {count} CUDA devices; use the CPU"
-    )))
 }
 
 /// Loads a shared library of custom operators, such as torchvision's, for the models that are

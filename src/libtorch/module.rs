@@ -54,6 +54,8 @@ pub(crate) struct Module {
     /// Only for a module that writes to its tensors. Its copies take turns, as they still share the
     /// tensors that tracing left in its code.
     turn: Option<Arc<Mutex<()>>>,
+    /// Where its tensors are, and its arguments must be.
+    pub device: Device,
     pub class_name: String,
     pub signatures: Vec<Signature>,
     /// Empty unless tchpress wrote the module.
@@ -76,11 +78,11 @@ impl Module {
         Ok(Self {
             embedded_graph: embedded_graph.string()?,
             was_training: was_training.bool()?,
-            ..Self::new(object)?
+            ..Self::new(object, device)?
         })
     }
 
-    pub(super) fn new(object: Value) -> Result<Self> {
+    pub(super) fn new(object: Value, device: Device) -> Result<Self> {
         let [class_name, methods] = object.send(ffi::tp_signatures)?.fields()?;
         let signatures = methods.map(|method| {
             let [name, arguments, result] = method.fields()?;
@@ -93,6 +95,7 @@ impl Module {
         Ok(Self {
             object,
             turn: None,
+            device,
             class_name: class_name.string()?,
             signatures,
             embedded_graph: String::new(),
@@ -121,6 +124,7 @@ impl Module {
         Ok(Self {
             object: with_deep_stack(|| request.send(ffi::tp_copy_module))?,
             turn: self.turn.clone(),
+            device: self.device,
             class_name: self.class_name.clone(),
             signatures: self.signatures.clone(),
             embedded_graph: self.embedded_graph.clone(),

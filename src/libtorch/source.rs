@@ -23,11 +23,12 @@ pub(crate) struct ModuleSource {
 }
 
 impl ModuleSource {
-    /// The module that saving and loading would give. It shares the attributes' tensors.
-    pub fn to_module(&self) -> Result<Module> {
+    /// The module that saving and loading would give. It shares the attributes' tensors, which
+    /// lie on `device`.
+    pub fn to_module(&self, device: tch::Device) -> Result<Module> {
         let object = self.build()?;
         with_deep_stack(|| object.send(ffi::tp_initialize))?;
-        Module::new(object)
+        Module::new(object, device)
     }
 
     /// Writes the archive into `file` piece by piece. The inner error is the file system's.

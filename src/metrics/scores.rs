@@ -189,7 +189,7 @@ fn class_scores(output: &Tensor, has_classes: bool) -> Result<Option<Tensor>> {
 
 /// The labels as one row of `int64`, if each is one of the classes or is ignored.
 pub(crate) fn checked_labels(labels: &Tensor, classes: i64, device: Device) -> Result<Tensor> {
-    let labels = labels.f_to_device(device)?.f_to_kind(Kind::Int64)?.f_reshape([-1])?;
+    let labels = labels.f_to_kind(Kind::Int64)?.f_reshape([-1])?;
     let is_stray = labels.f_clamp(0, classes - 1)?.f_ne_tensor(&labels)?;
     let stray = labels.f_masked_select(&is_stray.f_logical_and(&labels.f_ne(IGNORED_LABEL)?)?)?;
     if stray.numel() > 0 {
@@ -198,7 +198,7 @@ pub(crate) fn checked_labels(labels: &Tensor, classes: i64, device: Device) -> R
             "a label is {label}, but the model has {classes} classes"
         )));
     }
-    Ok(labels)
+    Ok(labels.f_to_device(device)?)
 }
 
 pub(super) fn hits(scores: &Tensor, labels: &Tensor) -> Result<Tensor> {

@@ -50,7 +50,10 @@ impl Model {
         }
         // The graph stands in for code that cannot run as it is.
         let mut module = match (module, &graph) {
-            (Some(module), Ok(graph)) if !is_switched && !graph.names_missing_gpu(device) => module,
+            (Some(module), _) if !module.embedded_graph.is_empty() => module,
+            (Some(module), Ok(graph)) if !is_switched && !graph.names_other_device(device) => {
+                module
+            }
             (_, Ok(graph)) => {
                 export::runnable(graph, device).map_err(|cause| Error::file(path, cause))?
             }

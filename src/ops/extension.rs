@@ -2,7 +2,7 @@
 
 use super::Kind;
 
-/// A target registers one of these from its folder. No result of these operators may depend on
+/// A target registers one of these from its folder, for kernels that run on a CPU. No result of these operators may depend on
 /// how an input lies in memory.
 pub(crate) struct KernelLibrary {
     /// The namespace that their names start with.
@@ -12,6 +12,13 @@ pub(crate) struct KernelLibrary {
 }
 
 inventory::collect!(KernelLibrary);
+
+impl KernelLibrary {
+    pub fn exists(namespace: &[u8]) -> bool {
+        let has = |library: &Self| library.prefix.trim_end_matches(':').as_bytes() == namespace;
+        inventory::iter::<Self>().any(has)
+    }
+}
 
 /// Nothing unless some target has registered the operator.
 pub(super) fn kind_of(name: &str) -> Option<Kind> {

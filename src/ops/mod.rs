@@ -12,9 +12,13 @@ pub(crate) use kind::{Activation, Kind, Precision};
 pub(crate) use spelling::python_spelling;
 
 use crate::error::{Error, Result};
-use crate::libtorch::{Argument, Operator, Value};
+use crate::libtorch::{Argument, Operator, Type, Value};
 use std::collections::HashMap;
 use std::sync::{Arc, LazyLock, Mutex, PoisonError};
+
+/// Takes a tensor and the largest code. It rounds each row along the last axis with a scale of its
+/// own, which takes the row's largest magnitude to that code.
+pub(crate) const ROUND_TOKENS: &str = "tchpress::round_tokens";
 
 /// An operator: its schema from libtorch and its meaning from the table. Cheap to clone.
 #[derive(Clone, Debug)]
@@ -111,7 +115,7 @@ impl Op {
 
     /// Whether an output may share memory with the input at `port`.
     pub fn may_alias(&self, port: usize) -> bool {
-        let Some(schema) = self.schema() else { return true };
+        let Some(schema) = self.schema() else { return self.kind() != Kind::FakeQuantize };
         let declared = schema.arguments.get(port).is_some_and(|argument| argument.aliased);
         declared || table::aliases_undeclared(self.name(), self.kind(), schema)
     }
@@ -134,6 +138,17 @@ impl Op {
     /// For a product of matrices, the position of the left one.
     pub fn left_matrix(&self) -> usize {
         table::left_matrix(self.name())
+    }
+
+    /// Whether the input at `port` must lie on the CPU, wherever the others are.
+    pub fn takes_on_cpu(&self, port: usize) -> bool {
+        let argument = self.arguments().get(port).filter(|argument| argument.ty == Type::Tensor);
+        argument.is_some_and(|argument| table::takes_on_cpu(self.name(), &argument.name))
+    }
+
+    /// Whether the result at `port` lies on the CPU, wherever the inputs are.
+    pub fn gives_on_cpu(&self, port: usize) -> bool {
+        table::gives_on_cpu(self.name(), port)
     }
 
     pub fn is_logarithm(&self) -> bool {

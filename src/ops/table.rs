@@ -1,10 +1,10 @@
 //! The one table of operators. One that is not listed still imports, runs and exports: it stays
 //! float, and channel masks stop at it.
 
-use super::{Activation, Kind, extension};
+use super::{Activation, Kind, ROUND_TOKENS, extension};
 use crate::libtorch::{Operator, Type};
 
-/// Parts of the language, and lowering's own two operators.
+/// Parts of the language, and tchpress's own operators, which no file's code holds.
 pub(super) fn without_schema(name: &str) -> Option<Kind> {
     Some(match name {
         "prim::Param" => Kind::Input,
@@ -14,6 +14,7 @@ pub(super) fn without_schema(name: &str) -> Option<Kind> {
         "prim::ListConstruct" | "prim::TupleConstruct" | "prim::DictConstruct" => Kind::Pack,
         "prim::ListUnpack" | "prim::TupleUnpack" => Kind::Unpack,
         "prim::tolist" => Kind::ToList,
+        ROUND_TOKENS => Kind::FakeQuantize,
         "tchpress::quantize" => Kind::Quantize,
         "tchpress::dequantize" => Kind::Dequantize,
         _ => return None,
@@ -175,6 +176,19 @@ pub(super) fn rearranges(name: &str, written: &Type) -> bool {
                 | "add_"
                 | "mul_"
         )
+}
+
+pub(super) fn takes_on_cpu(name: &str, argument: &str) -> bool {
+    matches!(
+        (name, argument),
+        ("aten::_pack_padded_sequence", "lengths")
+            | ("aten::tensor_split", "tensor_indices_or_sections")
+            | (_, "batch_sizes")
+    )
+}
+
+pub(super) fn gives_on_cpu(name: &str, port: usize) -> bool {
+    matches!(name, "aten::_pack_padded_sequence" | "aten::_pad_packed_sequence") && port == 1
 }
 
 pub(super) fn is_logarithm(name: &str) -> bool {

@@ -1,12 +1,14 @@
 //! What is decided for a run and for each layer, as plain data. Text is made from it, and never
 //! read back.
 
+mod float_type;
 mod layers;
 mod reason;
 mod stored_as;
 mod training_length;
 mod treatment;
 
+pub(crate) use float_type::{BFloat16Reason, FloatType};
 pub(crate) use layers::{
     ClusterReport, Decision, KernelUse, LayerChange, LayerReport, Plan, QuantizerReport,
 };
@@ -26,4 +28,4 @@ macro_rules! serialize_as_text {
     )*};
 }
 
-serialize_as_text!(Reason, StoredAs, Treatment);
+serialize_as_text!(FloatType, Reason, StoredAs, Treatment);

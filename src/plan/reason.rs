@@ -18,6 +18,8 @@ pub(crate) enum Reason {
     HasIntegerKernel,
     NoIntegerKernel,
     SlowKernel,
+    /// The kernel takes only weights whose sizes are multiples of this.
+    UnevenSizes(i64),
     NoActivationQuantizers(&'static str),
     InputScaledPerChannel,
 
@@ -85,6 +87,12 @@ impl fmt::Display for Reason {
             Self::HasIntegerKernel => "it has an integer kernel",
             Self::NoIntegerKernel => "this operator has no integer kernel",
             Self::SlowKernel => "the integer kernel for such groups is slower than float",
+            Self::UnevenSizes(multiple) => {
+                return write!(
+                    f,
+                    "the integer kernel needs sizes that are multiples of {multiple}"
+                );
+            }
             Self::NoActivationQuantizers(target) => {
                 return write!(f, "the {target} export has no activation quantizers");
             }

@@ -193,7 +193,12 @@ fn require_faithful(model: &Model, graph: &Graph, method: &Method, feed: &Feed) 
     let batch = feed.batch_of(0, 1);
     let hooks = Hooks::default();
     let mut comparison = Comparison::new(graph);
-    let expected = model.module.call(&method.signature.name, feed.call(batch)?)?;
+    // Traced code asks for TF32 itself, whatever libtorch's setting is.
+    if model.device.is_cuda() {
+        comparison.allow_tf32();
+    }
+    let expected =
+        model.module.call(&method.signature.name, feed.call_on(batch, model.module.device)?)?;
     let found = Executor::new(graph, method.body, model.device, &hooks).run(feed.call(batch)?)?;
     match comparison.add(&expected, &found).and_then(|()| comparison.judge()) {
         Err(Error::Verification(cause)) => Err(Error::Model(format!(

@@ -5,7 +5,10 @@ use crate::calibration::Reservation;
 use crate::data::{Batch, Feed};
 use crate::error::Result;
 use crate::evaluation::LoadedMethod;
+use crate::export;
+use crate::graph::Node;
 use crate::libtorch::{Module, Value};
+use crate::rewrite::{DropActivationQuantizers, rewrite};
 use crate::summary::Evaluation;
 use crate::weights::byte_size;
 use std::collections::HashMap;
@@ -31,21 +34,25 @@ impl Prepared {
         self.original_results.0.get_or_insert_default();
     }
 
-    pub fn original_method(&self) -> LoadedMethod<'_> {
-        LoadedMethod {
-            module: &self.original,
-            method: &self.method.signature.name,
-            device: self.device,
-        }
+    /// The method that data goes to, in the original or an export.
+    pub fn method_of<'a>(&'a self, module: &'a Module) -> LoadedMethod<'a> {
+        LoadedMethod { module, method: &self.method.signature.name }
     }
 
-    pub fn exported_method<'a>(&'a self, module: &'a Module) -> LoadedMethod<'a> {
-        LoadedMethod { module, method: &self.method.signature.name, device: Device::Cpu }
+    /// The original, to be timed beside an export that runs on `device`.
+    pub fn original_beside(&self, device: Device) -> Result<Module> {
+        if device != Device::Cpu || self.original.device == device {
+            return self.original.copy();
+        }
+        let mut graph = self.reference.clone();
+        graph.move_to(device)?;
+        rewrite(&mut graph, &[&DropActivationQuantizers(&Node::rounds_tokens)])?;
+        export::runnable(&graph, device)
     }
 
     pub fn score(&self, export: &Module) -> Result<Evaluation> {
         let feed = &self.feeds.evaluation()?.0;
-        let exported = |batch| self.exported_method(export).run(feed, batch);
+        let exported = |batch| self.method_of(export).run(feed, batch);
         self.evaluator.score(
             &exported,
             Some(&|batch| self.original_result(feed, batch)),
@@ -55,7 +62,7 @@ impl Prepared {
     }
 
     fn original_result(&self, feed: &Feed, batch: Batch) -> Result<Value> {
-        let run = || self.original_method().run(feed, batch);
+        let run = || self.method_of(&self.original).run(feed, batch);
         let Some(kept) = &self.original_results.0 else { return run() };
         let mut kept = kept.lock().unwrap_or_else(PoisonError::into_inner);
         if let Some((known, _)) = kept.by_batch.get(&batch) {

@@ -5,12 +5,17 @@
 mod transport;
 
 use crate::error::Result;
+use crate::libtorch::cuda_devices;
 use std::ops::Range;
 use std::process::ExitCode;
 use tch::{Device, Kind, Tensor};
 
 /// What Open MPI's launcher and others, such as Slurm's, say the number of ranks in.
 const SIZE_VARIABLES: [&str; 2] = ["OMPI_COMM_WORLD_SIZE", "PMI_SIZE"];
+
+/// What Open MPI, MPICH and Slurm say a rank's place on its own machine in.
+const LOCAL_RANK_VARIABLES: [&str; 3] =
+    ["OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID", "SLURM_LOCALID"];
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Ranks {
@@ -20,6 +25,12 @@ pub(crate) struct Ranks {
 
 fn number_in(variable: &str) -> Option<usize> {
     std::env::var(variable).ok()?.parse().ok()
+}
+
+/// The ranks on a machine take its GPUs in turn.
+pub(crate) fn own_gpu() -> Device {
+    let place = LOCAL_RANK_VARIABLES.into_iter().find_map(number_in).unwrap_or(0);
+    Device::Cuda(place % cuda_devices().unwrap_or(1).max(1) as usize)
 }
 
 /// A rank whose `work` fails ends all the others.
@@ -51,10 +62,13 @@ impl Ranks {
 
     /// Sets each of these `f32` tensors to its sum over all ranks.
     pub fn sum(self, tensors: &[Tensor]) -> Result<()> {
-        let flat = tensors.iter().map(|tensor| tensor.f_flatten(0, -1)?.f_to_device(Device::Cpu));
+        // Each copy to or from a GPU makes the host wait, so there is only one each way.
+        let device = tensors.first().map_or(Device::Cpu, Tensor::device);
+        let flat = tensors.iter().map(|tensor| tensor.f_flatten(0, -1)?.f_to_device(device));
+        let values = Tensor::f_cat(&flat.collect::<Result<Vec<_>, _>>()?, 0)?;
         let values =
-            Tensor::f_cat(&flat.collect::<Result<Vec<_>, _>>()?, 0)?.f_to_kind(Kind::Float)?;
-        let sums = Tensor::f_from_slice(&transport::sum(&Vec::<f32>::try_from(&values)?))?;
+            Vec::<f32>::try_from(&values.f_to_device(Device::Cpu)?.f_to_kind(Kind::Float)?)?;
+        let sums = Tensor::f_from_slice(&transport::sum(&values))?.f_to_device(device)?;
         let sizes: Vec<i64> = tensors.iter().map(|tensor| tensor.numel() as i64).collect();
         for (tensor, sum) in tensors.iter().zip(sums.f_split_with_sizes(sizes, 0)?) {
             tensor.f_detach()?.f_copy_(&sum.f_view_as(tensor)?)?;

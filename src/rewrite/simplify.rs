@@ -2,7 +2,7 @@
 
 use super::{Match, Pattern, Rule};
 use crate::error::Result;
-use crate::graph::{Graph, NodeId, OutPort, Patch};
+use crate::graph::{Graph, Node, NodeId, OutPort, Patch};
 use crate::ops::Kind;
 
 /// Dropout does nothing outside training.
@@ -22,9 +22,10 @@ impl Rule for DropDropout {
     }
 }
 
-pub(crate) struct DropActivationQuantizers;
+/// Drops the ones that its function picks.
+pub(crate) struct DropActivationQuantizers<'a>(pub &'a dyn Fn(&Node) -> bool);
 
-impl Rule for DropActivationQuantizers {
+impl Rule for DropActivationQuantizers<'_> {
     fn name(&self) -> &str {
         "drop activation quantizers"
     }
@@ -37,7 +38,7 @@ impl Rule for DropActivationQuantizers {
         let node = found.root();
         let output = OutPort::first(found.root());
         let input = &graph.node(node).inputs[0];
-        if input.value().is_none() {
+        if input.value().is_none() || !self.0(graph.node(node)) {
             return Ok(None);
         }
         if !graph.output(output).pinned {

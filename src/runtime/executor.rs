@@ -5,7 +5,7 @@ use crate::error::{Error, Result};
 use crate::graph::{BlockId, Graph, InPort, Layer, NodeId, Operand, OutPort, WeightId};
 use crate::libtorch::{Literal, Value};
 use crate::ops::Kind;
-use crate::weights::fresh_copy;
+use crate::weights::{fresh_copy, round_tokens};
 use std::collections::HashMap;
 use tch::{Device, Tensor};
 
@@ -114,6 +114,7 @@ impl<'a> Executor<'a> {
             // Tracing bakes in the device that it ran on.
             Operand::Literal(Literal::Device(_)) => Value::device(self.device)?,
             Operand::Literal(Literal::Bool(false)) if self.is_switched_on(port) => true.into(),
+            Operand::Literal(Literal::Float(_)) if self.is_idle_dropout(port) => 0.0.into(),
             Operand::Literal(literal) => literal.to_value()?,
         };
         self.hooks.apply(InsertionPoint::Input(port), value)
@@ -123,7 +124,11 @@ impl<'a> Executor<'a> {
     fn is_switched_on(&self, port: InPort) -> bool {
         let node = self.graph.node(port.node);
         let flag = match node.kind() {
-            Kind::Dropout => node.op.position("train"),
+            // cuDNN keeps what a gradient needs only with the flag on, and eval mode has gradients too.
+            Kind::Recurrent if self.device.is_cuda() => {
+                return node.op.position("train") == Some(port.index);
+            }
+            Kind::Dropout | Kind::Recurrent => node.op.position("train"),
             // Only statistics that are variables may be written.
             Kind::BatchNorm
                 if self
@@ -136,6 +141,15 @@ impl<'a> Executor<'a> {
             _ => None,
         };
         self.hooks.is_training && flag == Some(port.index)
+    }
+
+    /// Whether `port` is the dropout between a recurrent node's layers, and this run drops nothing.
+    fn is_idle_dropout(&self, port: InPort) -> bool {
+        let node = self.graph.node(port.node);
+        node.kind() == Kind::Recurrent
+            && node.op.position("dropout") == Some(port.index)
+            && node.argument("train") == Some(&false.into())
+            && !self.hooks.is_training
     }
 
     fn weight(&self, frame: &mut Frame, id: WeightId) -> Result<Value> {
@@ -255,6 +269,10 @@ impl<'a> Executor<'a> {
         let outputs = match (node.kind(), node.op.schema()) {
             (_, Some(schema)) => schema.call(inputs),
             (Kind::Pack, _) => Value::container(&node.outputs[0].ty, inputs).map(|all| vec![all]),
+            (Kind::FakeQuantize, _) => inputs[0]
+                .tensor()
+                .and_then(|tokens| round_tokens(&tokens, inputs[1].int()?))
+                .map(|rounded| vec![(&rounded).into()]),
             (Kind::Unpack, _) => inputs[0].items(),
             (Kind::ToList, _) => inputs[0]
                 .tensor()

@@ -2,11 +2,10 @@
 
 use crate::candidate::Candidate;
 use crate::error::Result;
-use crate::export::{self, Artifact, Verifier};
+use crate::export::{Artifact, Verifier};
 use crate::graph::Graph;
-use crate::libtorch::{Module, release_spare_memory};
+use crate::libtorch::{Module, WithoutTf32, release_spare_memory};
 use crate::metrics::Quality;
-use crate::runtime::Hooks;
 use crate::summary::{Evaluation, ScoredOn, Verification};
 
 /// A graph, its verified file, and that file's scores.
@@ -25,27 +24,39 @@ impl Attempt {
         mut stripped: Graph,
         scores: Option<Evaluation>,
     ) -> Result<Self> {
-        let Candidate { prepared, settings, .. } = candidate;
+        let prepared = &candidate.prepared;
         let progress = &prepared.progress;
-        candidate.simplify(&mut stripped)?;
-        let artifact = progress
-            .step("exporting", || export::build(&stripped, settings.target, &prepared.scratch))?;
-        release_spare_memory();
-
-        let simulate = &|arguments| match scores {
-            None => candidate.simulate(arguments),
-            Some(_) => prepared.executor(&stripped, &Hooks::default()).run(arguments),
-        };
-        let verifier = Verifier {
-            stripped: &stripped,
+        let device = candidate.export_device();
+        let feed = prepared.feeds.example()?;
+        let exact = WithoutTf32::on(prepared.device)?;
+        let verifier = |stripped, device, simulate| Verifier {
+            stripped,
             method: &prepared.method,
-            feed: prepared.feeds.example()?,
+            feed,
             most_samples: prepared.most_samples_per_call,
-            device: prepared.device,
+            device,
             simulate,
         };
-        let (verification, exported) =
-            progress.step("verifying", || verifier.verify(&artifact.file, &artifact.lowered))?;
+        let simulation = |arguments| candidate.simulate(arguments);
+        let mut simulate = scores.is_none().then_some(&simulation as _);
+
+        candidate.simplify(&mut stripped)?;
+        // Another device draws other random numbers, and halved weights give other answers. Then
+        // the simulation is compared with the graph as it is now, and the file with the graph.
+        let simplified =
+            (device != prepared.device || candidate.halves_weights()).then(|| stripped.clone());
+        if let Some(simplified) = &simplified {
+            verifier(simplified, prepared.device, simulate.take()).verify_graph()?;
+        }
+        candidate.halve_weights(&mut stripped)?;
+        let moved = candidate.on_export_device(&stripped)?;
+        let artifact = progress.step("exporting", || candidate.export(&moved))?;
+        release_spare_memory();
+
+        let (verification, exported) = progress.step("verifying", || {
+            verifier(&moved, device, simulate).verify(&artifact.file, &artifact.lowered)
+        })?;
+        drop(exact);
         tracing::debug!("{verification}");
         let evaluation = scores.map_or_else(|| prepared.score(&exported), Ok)?;
         Ok(Self { stripped, artifact, verification, exported, evaluation })

@@ -74,14 +74,20 @@ impl Compressed {
 
         let example = prepared.feeds.example()?;
         let batch = example.batch_of(0, 1);
-        let [before, after] = [prepared.original_method(), prepared.exported_method(&exported)];
-        let contenders = [before, after].map(|model| Contender { model, feed: example, batch });
+        let original = prepared.original_beside(exported.device)?;
+        let contenders = [&original, &exported].map(|module| Contender {
+            model: prepared.method_of(module),
+            feed: example,
+            batch,
+        });
         let latency = progress.step("timing", || latencies(&contenders, LATENCY_BUDGET))?;
-        let is_slower =
-            before.device == after.device && latency[1].is_clearly_slower_than(latency[0]);
-        let devices = [before.device, after.device];
+        let devices = [original.device, exported.device];
+        // A file that is made for a GPU need not be fast without one.
+        let is_fair =
+            devices[0] == devices[1] && (devices[1].is_cuda() || !settings.target.is_for_gpu());
+        let is_slower = is_fair && latency[1].is_clearly_slower_than(latency[0]);
         // Describing the layers, and finding those to blame, take memory of their own.
-        drop(exported);
+        drop((original, exported));
         release_spare_memory();
 
         let (mut plan, counts, counted) = report::describe(candidate, &stripped)?;
@@ -107,6 +113,8 @@ impl Compressed {
         let summary = Summary {
             model: prepared.name.clone(),
             export: settings.target.name(),
+            float_type: lowered.float_type,
+            only_stores_16_bits: candidate.halves_weights() && !settings.target.is_for_gpu(),
             before,
             after,
             latency_batch_size: batch.size,

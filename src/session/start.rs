@@ -54,7 +54,7 @@ impl SessionBuilder<'_> {
 
     fn needs(&self) -> Result<Needs> {
         Ok(Needs {
-            widens: !self.config.algorithms().is_empty(),
+            widens: !self.config.algorithms().is_empty() || self.export.target().is_for_gpu(),
             training_batch_size: self.config.training().batch_size,
             input_specs: self.config.input_specs(),
             holds_back: self.training.checkpoint_holds_back()?,

@@ -9,7 +9,7 @@ use tch::Device;
 
 fn model_of(graph: &Graph) -> Model {
     let file = tempfile::NamedTempFile::new().unwrap();
-    export::build(graph, Export::Portable.target(), &Default::default())
+    export::build(graph, Export::Portable.target(), &Default::default(), &Default::default())
         .unwrap()
         .file
         .save(file.path())
@@ -31,7 +31,7 @@ let builder = Session::builder(&model, &Config::recipe("int8").unwrap());
 
         let mut stripped = candidate.stripped().unwrap();
         export::simplify(&mut stripped).unwrap();
-        let module = export::build(&stripped, Export::Cpu.target(), &Default::default()).unwrap().file.load().unwrap();
+        let module = export::build(&stripped, Export::Cpu.target(), &Default::default(), &Default::default()).unwrap().file.load(tch::Device::Cpu).unwrap();
         let exported = module.call("forward", vec![(&x).into()]).unwrap().tensor().unwrap();
         prop_assert!(decibels(&exported, &simulated) > 35.0);
         prop_assert!(decibels(&exported, &run(&graph, &x)) > 20.0);

@@ -22,7 +22,7 @@ pub(crate) use sweep::{Outcome, SweepRow, SweepTable};
 use crate::data::InputSpec;
 use crate::libtorch::{Signature, device_name};
 use crate::metrics::{Latency, Verdict};
-use crate::plan::{Plan, Reason};
+use crate::plan::{FloatType, Plan, Reason};
 use serde::Serialize;
 use tch::Device;
 
@@ -31,6 +31,12 @@ use tch::Device;
 pub struct Summary {
     pub(crate) model: String,
     pub(crate) export: &'static str,
+    /// What its layers compute in, if it is made for a GPU.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) float_type: Option<FloatType>,
+    /// Whether it stores 16-bit weights only to compute with them in `float32`.
+    #[serde(skip)]
+    pub(crate) only_stores_16_bits: bool,
     pub(crate) before: Figures,
     pub(crate) after: Figures,
     pub(crate) latency_batch_size: usize,

@@ -2,6 +2,7 @@
 //! rules that bring a graph to them.
 
 mod cpu;
+mod cuda;
 mod fake_quantize;
 mod fusion;
 pub(crate) mod lowering;
@@ -10,8 +11,9 @@ mod portable;
 pub(crate) use fusion::{FusedChain, Fusion};
 
 use crate::error::{Error, Result};
-use crate::graph::{Graph, Layer};
-use crate::plan::Reason;
+use crate::graph::{Graph, Layer, Node};
+use crate::plan::{FloatType, KernelUse, Reason};
+use lowering::LoweringOptions;
 use std::str::FromStr;
 
 /// What the exported file computes with.
@@ -25,16 +27,19 @@ pub enum Export {
     Portable,
     /// Float operators between `aten::fake_quantize_*` nodes, for other compilers.
     FakeQuantize,
+    /// 16-bit floats and integer kernels for a GPU. It also runs on a CPU.
+    Cuda,
 }
 
 impl Export {
-    const ALL: [Self; 3] = [Self::Cpu, Self::Portable, Self::FakeQuantize];
+    const ALL: [Self; 4] = [Self::Cpu, Self::Portable, Self::FakeQuantize, Self::Cuda];
 
     pub(crate) fn target(self) -> &'static dyn Target {
         match self {
             Self::Cpu => &cpu::Cpu,
             Self::Portable => &portable::Portable,
             Self::FakeQuantize => &fake_quantize::FakeQuantize,
+            Self::Cuda => &cuda::Cuda,
         }
     }
 
@@ -62,8 +67,13 @@ pub(crate) trait Target: Sync {
     /// Whether a loaded file can be moved to another device.
     fn follows_device(&self) -> bool;
 
-    /// Whether a file can hold activation quantizers.
-    fn quantizes_activations(&self) -> bool;
+    /// Such a target stores its float weights in 16 bits, and computes in 16 bits.
+    fn is_for_gpu(&self) -> bool {
+        false
+    }
+
+    /// Whether a file can hold this activation quantizer.
+    fn keeps_quantizer(&self, quantizer: &Node) -> bool;
 
     /// The integer kernel that would run `layer`, or why its input should stay float.
     fn kernel(&self, layer: &Layer) -> Result<Kernel, Reason>;
@@ -80,8 +90,14 @@ pub(crate) trait Target: Sync {
     /// The least signal-to-noise ratio of one step of a file against the simulation, in decibels.
     fn tolerance_db(&self) -> f64;
 
-    /// Rewrites a stripped graph into this target's operators.
-    fn lower(&self, graph: &mut Graph) -> Result<()>;
+    /// Rewrites a stripped graph into this target's operators. Returns the type that its layers now
+    /// compute in, if that has changed.
+    fn lower(&self, graph: &mut Graph, options: &LoweringOptions) -> Result<Option<FloatType>>;
+
+    /// How `node` runs a layer, if its operator's kind does not say.
+    fn own_kernel(&self, _node: &Node) -> Option<KernelUse> {
+        None
+    }
 
     /// Makes a lowered graph faster. From here on a layer need not be one node under its name.
     fn tune(&self, _graph: &mut Graph) -> Result<()> {
@@ -99,6 +115,15 @@ pub(crate) struct Kernel {
     pub fusion: Fusion,
     /// `None` if its sums are exact for any codes.
     pub code_limit: Option<CodeLimit>,
+    pub input_scales: InputScales,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum InputScales {
+    /// One for the whole input, from the calibration data.
+    Calibrated,
+    /// One for each token, which the kernel finds as it runs.
+    PerToken,
 }
 
 /// The weight codes with which a kernel's sums cannot overflow.

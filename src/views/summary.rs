@@ -1,7 +1,7 @@
 //! The closing table of a run.
 
 use super::text::{bytes, count, decibels, latency, percent, printable, table};
-use crate::plan::{Numbers, Restored};
+use crate::plan::{BFloat16Reason, FloatType, Numbers, Restored};
 use crate::summary::{Budget, LeftFloat, Repair, ScoredOn, Summary, Verification};
 use std::fmt;
 
@@ -51,6 +51,7 @@ impl Summary {
             )?;
         }
         write!(f, "{}", self.left_float)?;
+        self.write_float_type(f)?;
         if let Some(Budget { max_drop, drop, restored }) = &self.budget {
             writeln!(
                 f,
@@ -69,6 +70,41 @@ impl Summary {
             }
             ScoredOn::MadeUp => write!(f, "Scores are on made-up input, and say little."),
         }
+    }
+
+    fn write_float_type(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.only_stores_16_bits {
+            writeln!(
+                f,
+                "It stores weights in 16 bits; to compute in them on a GPU, give --export cuda."
+            )?;
+        }
+        let Some(float_type) = &self.float_type else { return Ok(()) };
+        write!(f, "It computes in {float_type}")?;
+        match float_type {
+            FloatType::Float16 if self.scored_on == ScoredOn::MadeUp => {
+                writeln!(f, ". With --data, that is checked for overflow on real inputs.")
+            }
+            FloatType::Float16 => writeln!(f, "."),
+            FloatType::BFloat16(BFloat16Reason::Int4Kernel) => {
+                writeln!(f, ", which the kernel for 4-bit weights needs.")
+            }
+            FloatType::BFloat16(BFloat16Reason::Weights) => {
+                writeln!(f, ", as its weights are of that type.")
+            }
+            FloatType::BFloat16(BFloat16Reason::OutOfRange { node, peak }) => writeln!(
+                f,
+                ", as values of up to {peak:.1e} at {} do not fit float16.",
+                printable(node)
+            ),
+        }?;
+        if self.after.device == "cpu" {
+            writeln!(
+                f,
+                "Its CUDA kernels were not run: it was verified, scored and timed on the CPU. --device cuda runs them."
+            )?;
+        }
+        Ok(())
     }
 
     pub(super) fn rows(&self) -> Vec<Vec<String>> {

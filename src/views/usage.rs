@@ -9,11 +9,25 @@ use std::path::Path;
 impl Summary {
     /// The signature of the method that was calibrated, and Rust that calls it in the file at `path`.
     pub(crate) fn usage(&self, path: &Path) -> String {
-        let lines = code(&self.signature, &self.example, path);
+        let mut lines = code(&self.signature, &self.example, path);
+        if self.float_type.is_some() {
+            lines = on_gpu(&lines, path);
+        }
         let lines: Vec<String> =
             lines.iter().map(|line| format!("    {}", printable(line))).collect();
         format!("{}\n\n{}", printable(&self.signature.to_string()), lines.join("\n"))
     }
+}
+
+/// The same `lines`, with the model and its inputs on a GPU.
+fn on_gpu(lines: &[String], path: &Path) -> Vec<String> {
+    let start = [
+        "let device = tch::Device::cuda_if_available(); // needs a linker flag: see docs/gpu.md"
+            .to_owned(),
+        format!("let model = tch::CModule::load_on_device({path:?}, device)?;"),
+    ];
+    let rest = lines.iter().skip(1).map(|line| line.replace("tch::Device::Cpu", "device"));
+    start.into_iter().chain(rest).collect()
 }
 
 fn code(

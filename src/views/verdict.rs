@@ -37,6 +37,8 @@ impl Summary {
         let after = self.after.latency_ms;
         let slower = self.is_slower.then(|| {
             let advice = match self.plan.layers.iter().any(|layer| layer.has_integer_kernel()) {
+                _ if self.after.device != "cpu" && self.float_type.is_none() => "it computes in float32, and `--export cuda` in 16 bits",
+                _ if self.float_type.is_some() => "a GPU gains only at larger batches, which `tchpress bench --batch-size` times",
                 true => "small layers gain only at larger batches, which `tchpress bench --batch-size` times",
                 false => "it has no integer kernels, which `--recipe int8` gives",
             };

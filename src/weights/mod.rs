@@ -6,6 +6,7 @@ mod grid;
 mod packing;
 mod quantized;
 mod tensors;
+mod tokens;
 
 pub(crate) use encoding::{CustomForm, Encoding, ScaledWeight};
 pub use fragment::Fragment;
@@ -16,3 +17,4 @@ pub(crate) use quantized::Quantized;
 pub(crate) use tensors::{
     TensorIdentity, along, byte_size, fresh_copy, is_finite, memory_order, select, straight_through,
 };
+pub(crate) use tokens::{LEAST_TOKEN_SCALE, round_tokens, token_scales};

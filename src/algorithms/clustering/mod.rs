@@ -167,8 +167,12 @@ impl Algorithm for Clustering {
             is_small.then_some(Reason::TooFewWeights)
         };
         let scopes = [ignored_scopes, target_scopes];
-        self.selection = Selection::new(graph, context, scopes, refusal)?
-            .with_other_layers(graph, scopes, refusal);
+        let layers = Selection::new(graph, context, scopes, refusal)?;
+        self.selection = match context.training {
+            // Checkpoints have centroids for layers alone.
+            Some(_) => layers,
+            None => layers.with_other_layers(graph, context, scopes, refusal),
+        };
         Ok(())
     }
 

@@ -3,7 +3,7 @@
 use super::hardware::OperatorClass;
 use super::options::{Options, OverflowFix, Role};
 use super::weights::WeightQuantizer;
-use crate::algorithms::selection::{float_layer, spared_weights};
+use crate::algorithms::selection::{float_layer, other_layers, spared_weights};
 use crate::algorithms::{TargetDevice, input_scaling};
 use crate::calibration::Context;
 use crate::error::{Error, Result};
@@ -68,7 +68,7 @@ impl LayerPlanner<'_> {
             };
             choices.push(Choice { node, treatment, reason });
         }
-        for layer in graph.other_layers() {
+        for layer in other_layers(graph, self.context) {
             let node = layer.node;
             let name = format!("{}|WEIGHT", graph.node(layer.node).name);
             let refusal = self.options.exclusion(Role::Weights, &name);

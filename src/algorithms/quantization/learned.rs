@@ -113,23 +113,16 @@ impl LearnedAffine {
                 self.max_code,
                 1.0,
             )?,
-            None if x.device() == Device::Cpu => {
-                self.compose(x, &scales.f_squeeze()?, &zero_points.f_squeeze()?)?
-            }
-            None => x.f_internal_fake_quantize_learnable_per_tensor_affine(
-                &scales,
-                &zero_points,
-                0,
-                self.max_code,
-                1.0,
-            )?,
+            None => self.compose(x, &scales.f_squeeze()?, &zero_points.f_squeeze()?)?,
         })
     }
 
-    /// libtorch's own operator is not vectorised on the CPU, and takes three times as long.
+    /// libtorch's own operator is not vectorised on the CPU, where it takes three times as long. On a
+    /// GPU it makes the host wait for the scale and the zero point.
     fn compose(&self, x: &Tensor, scale: &Tensor, zero_point: &Tensor) -> Result<Tensor> {
         let mut codes = x.f_mul(&scale.f_reciprocal()?)?;
-        let is_shifted = self.shift.is_some() || zero_point.f_double_value(&[])? != 0.0;
+        let is_shifted =
+            self.shift.is_some() || x.device().is_cuda() || zero_point.f_double_value(&[])? != 0.0;
         if is_shifted {
             codes = codes.f_add_(zero_point)?;
         }

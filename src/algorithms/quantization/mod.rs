@@ -19,6 +19,7 @@ mod registration;
 mod report;
 mod rounding;
 mod settings;
+mod token_quantizers;
 mod token_scales;
 mod training;
 mod weights;
@@ -33,6 +34,7 @@ use crate::error::Result;
 use crate::graph::{Graph, Layer, NodeId};
 use crate::plan::{Plan, Reason, Treatment};
 use crate::runtime::{Hooks, InsertionPoint, prefer_channels_last};
+use crate::targets::InputScales;
 use crate::weights::Encoding;
 use activations::ActivationQuantizer;
 use calibration::RangeCalibration;
@@ -40,6 +42,7 @@ use layers::{Choice, LayerPlanner};
 use options::{Options, Role};
 use rounding::{LayerInputs, round_weights};
 use std::collections::HashSet;
+use token_quantizers::TokenQuantizer;
 use training::Training;
 use weights::WeightQuantizer;
 
@@ -53,6 +56,7 @@ pub(crate) struct Quantization {
     choices: Vec<Choice>,
     weights: Vec<WeightQuantizer>,
     activations: Vec<ActivationQuantizer>,
+    token_quantizers: Vec<TokenQuantizer>,
     scaled_outputs: ScaledOutputs,
     training: Option<Training>,
     /// For training, the graph holds float weights that hooks round. Otherwise it holds the codes.
@@ -67,6 +71,7 @@ impl Quantization {
             choices: Vec::new(),
             weights: Vec::new(),
             activations: Vec::new(),
+            token_quantizers: Vec::new(),
             scaled_outputs: ScaledOutputs::default(),
             training: None,
             has_shadows: false,
@@ -96,7 +101,11 @@ impl Quantization {
     fn is_fine(&self) -> bool {
         let weights = self.weights.iter().map(|quantizer| quantizer.format);
         let activations = self.activations.iter().map(|quantizer| quantizer.format);
-        weights.chain(activations).all(|format| format.stored_bits() >= LEAST_FINE_BITS)
+        let tokens = self.token_quantizers.iter().map(|quantizer| quantizer.format);
+        weights
+            .chain(activations)
+            .chain(tokens)
+            .all(|format| format.stored_bits() >= LEAST_FINE_BITS)
     }
 
     fn drop_unreached(&mut self, graph: &Graph) {
@@ -157,19 +166,25 @@ impl Quantization {
         };
         let mut layers: Vec<RoundedLayer> =
             layers.iter().filter_map(|layer| self.rounded_layer(graph, layer)).collect();
+        let is_calibrated = |layer: &&Layer| !scales_tokens(context, layer);
         if !equalizer.is_restrained() {
             token_scales::add_after_activations(
                 graph,
                 context,
                 feed,
-                layers.iter().map(|rounded| &rounded.layer),
+                layers.iter().map(|rounded| &rounded.layer).filter(is_calibrated),
             )?;
             // Those with token scales have lost their biases.
             for RoundedLayer { layer, .. } in &mut layers {
                 layer.bias = graph.operand(layer.bias_port()).weight();
             }
         }
-        let nodes: Vec<NodeId> = layers.iter().map(|rounded| rounded.layer.node).collect();
+        let nodes: Vec<NodeId> = layers
+            .iter()
+            .map(|rounded| &rounded.layer)
+            .filter(is_calibrated)
+            .map(|layer| layer.node)
+            .collect();
         self.scaled_outputs = equalizer.run(graph, layers)?;
         if equalizer.is_restrained() {
             return Ok(());
@@ -178,7 +193,17 @@ impl Quantization {
     }
 }
 
-fn attach_activations<'a>(quantizers: &'a [ActivationQuantizer], hooks: &mut Hooks<'a>) {
+/// Whether the layer's kernel finds a scale for each token by itself.
+fn scales_tokens(context: &Context, layer: &Layer) -> bool {
+    context.target.kernel(layer).is_ok_and(|kernel| kernel.input_scales == InputScales::PerToken)
+}
+
+fn attach_activations<'a>(
+    quantizers: &'a [ActivationQuantizer],
+    token_quantizers: &'a [TokenQuantizer],
+    hooks: &mut Hooks<'a>,
+) {
+    token_quantizers.iter().for_each(|quantizer| quantizer.attach(hooks));
     for quantizer in quantizers {
         for point in &quantizer.points {
             hooks.add(*point, |tensor| quantizer.simulate(tensor));
@@ -230,6 +255,9 @@ impl Algorithm for Quantization {
         let layers = self.plan_layers(graph, context)?;
         let options = &self.options;
         let device = self.target;
+        let (by_token, layers): (Vec<_>, Vec<_>) =
+            layers.into_iter().partition(|layer| scales_tokens(context, layer));
+        self.token_quantizers = TokenQuantizer::place(graph, options, by_token);
         self.activations = placement::Placer::place(graph, context, options, device, &layers)?;
 
         for choice in self
@@ -238,7 +266,8 @@ impl Algorithm for Quantization {
             .filter(|choice| choice.treatment == Treatment::WeightAndInputQuantized)
         {
             let name = placement::input_names(graph, crate::graph::InPort::first(choice.node));
-            if options.format(Role::Activations, &name).per_channel {
+            let is_calibrated = layers.iter().any(|layer| layer.node == choice.node);
+            if is_calibrated && options.format(Role::Activations, &name).per_channel {
                 choice.reason = Reason::InputScaledPerChannel;
             }
         }
@@ -279,7 +308,7 @@ impl Algorithm for Quantization {
             return Ok(());
         }
         let mut hooks = Hooks::default();
-        attach_activations(&self.activations, &mut hooks);
+        attach_activations(&self.activations, &self.token_quantizers, &mut hooks);
         prefer_channels_last(graph, context.body, context.device, &mut hooks);
         round_weights(
             &mut self.weights,
@@ -294,7 +323,7 @@ impl Algorithm for Quantization {
         if let Some(training) = &self.training {
             return training.attach(self, hooks);
         }
-        attach_activations(&self.activations, hooks);
+        attach_activations(&self.activations, &self.token_quantizers, hooks);
         for quantizer in self.weights.iter().filter(|_| self.has_shadows) {
             hooks.add(InsertionPoint::Weight(quantizer.layer.weight), |weight| {
                 quantizer.simulate(weight, quantizer.fitted()?)
@@ -310,6 +339,7 @@ impl Algorithm for Quantization {
                 Encoding::Quantized(quantizer.encode(&graph.weight(id).encoding.decode()?)?),
             )?;
         }
+        self.token_quantizers.iter().try_for_each(|quantizer| quantizer.strip(graph))?;
         let device = graph.device();
         self.activations.iter().try_for_each(|quantizer| quantizer.strip(graph, device))
     }

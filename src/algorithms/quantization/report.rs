@@ -47,6 +47,10 @@ pub(super) fn describe(quantization: &Quantization, graph: &Graph, plan: &mut Pl
             range,
         ));
     }
+    let reason = "a layer's input, with a scale for each token".to_owned();
+    for tokens in &quantization.token_quantizers {
+        plan.quantizers.push(report(&tokens.points(), "activation", tokens.format, &reason, None));
+    }
     group(graph, plan);
 }
 

@@ -83,6 +83,9 @@ impl Training {
                 quantizer.simulate(weight, &learned.grid()?)
             });
         }
+        if self.step >= self.activations_start {
+            quantization.token_quantizers.iter().for_each(|quantizer| quantizer.attach(hooks));
+        }
         for (quantizer, affine) in quantization
             .activations
             .iter()

@@ -248,7 +248,7 @@ impl Algorithm for WeightQuantization {
             (integer.bits <= self.options.bits).then_some(Reason::AlreadyNarrow)
         };
         self.selection = Selection::new(graph, context, scopes, refusal)?
-            .with_other_layers(graph, scopes, refusal);
+            .with_other_layers(graph, context, scopes, refusal);
         self.quantizers = self
             .selection
             .layers

@@ -118,7 +118,7 @@ pub(crate) fn call_with(
         ))),
     };
     let inputs = graph.node(node).inputs.iter().enumerate().map(read).collect::<Result<_>>()?;
-    graph.node(node).op.call(inputs)?.tensor()
+    Executor::call(graph, node, inputs)?.remove(0).tensor()
 }
 
 fn effect(output: &Probed, error: &Tensor) -> Result<f64> {

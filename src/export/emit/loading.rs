@@ -2,9 +2,9 @@
 
 use super::{Emitter, SELF};
 use crate::error::{Error, Result};
-use crate::graph::{NodeId, Operand};
+use crate::graph::{BlockId, NodeId, Operand, OutPort};
 use crate::libtorch::{Argument, ScriptBlock, Signature, Statement, Type, Value, Variable};
-use crate::ops::Op;
+use crate::ops::{Kind, Op};
 use crate::weights::{Fragment, Term};
 
 impl Emitter<'_> {
@@ -14,7 +14,23 @@ impl Emitter<'_> {
         self.computed.entry(variable).or_insert(name).clone()
     }
 
-    pub(super) fn load(&mut self, id: NodeId) -> Result<i64> {
+    pub(super) fn load(&mut self, id: NodeId) -> Result<()> {
+        let node = self.graph.node(id);
+        let inputs = self.load_inputs(id)?;
+        let ty = node.outputs[0].ty.clone();
+        let variable = if node.blocks.is_empty() {
+            self.load_call(&node.op, inputs, ty)
+        } else {
+            let blocks = node.blocks.iter().map(|block| self.load_block(*block));
+            let blocks = blocks.collect::<Result<_>>()?;
+            let branch = Statement { blocks, ..Statement::new(node.op.name(), inputs, vec![]) };
+            self.while_loading(|emitter, loading| emitter.push(loading, branch, ty))
+        };
+        self.variables.insert(OutPort::first(id), variable);
+        Ok(())
+    }
+
+    fn load_inputs(&mut self, id: NodeId) -> Result<Vec<i64>> {
         let node = self.graph.node(id);
         let inputs = node.inputs.iter().map(|input| match input {
             Operand::Value(port) => self.variable(*port),
@@ -24,8 +40,23 @@ impl Emitter<'_> {
                 self.load_fragment(&form)
             }
         });
-        let inputs = inputs.collect::<Result<_>>()?;
-        Ok(self.load_call(&node.op, inputs, node.outputs[0].ty.clone()))
+        inputs.collect()
+    }
+
+    /// One side of a branch.
+    fn load_block(&mut self, block: BlockId) -> Result<ScriptBlock> {
+        let outer = std::mem::take(&mut self.loading);
+        let known_outside = self.loaded.len();
+        let graph = self.graph;
+        for id in graph.nodes_in(block) {
+            if graph.kind(id) == Kind::Output {
+                self.loading.results = self.load_inputs(id)?;
+            } else {
+                self.load(id)?;
+            }
+        }
+        self.loaded.truncate(known_outside);
+        Ok(std::mem::replace(&mut self.loading, outer))
     }
 
     pub(super) fn load_fragment(&mut self, fragment: &Fragment) -> Result<i64> {
@@ -52,8 +83,9 @@ impl Emitter<'_> {
     }
 
     /// The stored tensor of this name, as `__setstate__` takes it out of the state.
-    fn restored(&mut self, name: &str) -> Variable {
-        let id = self.load_once(name.to_owned(), |emitter, _| emitter.fresh(Type::Tensor).id);
+    pub(super) fn restored(&mut self, name: &str) -> Variable {
+        let id = self.restored.get(name).copied().unwrap_or_else(|| self.fresh(Type::Tensor).id);
+        self.restored.insert(name.to_owned(), id);
         Variable { id, ty: Type::Tensor }
     }
 
@@ -99,7 +131,14 @@ impl Emitter<'_> {
         if !items.is_empty() {
             script.statements.push(Statement::new("prim::ListUnpack", vec![state.id], items));
         }
-        stored.iter().zip(variables).for_each(|(name, variable)| set(&mut script, name, variable));
+        for (name, mut variable) in stored.iter().zip(variables) {
+            // What only saving needs again is not worth a GPU's memory.
+            if self.follows_device && !self.read_directly.contains(*name) {
+                let on_cpu = Statement::new("aten::cpu", vec![variable], vec![]);
+                variable = self.push(&mut script, on_cpu, Type::Tensor);
+            }
+            set(&mut script, name, variable);
+        }
         script.statements.append(&mut self.loading.statements);
         self.computed.iter().for_each(|(variable, name)| set(&mut script, name, *variable));
         self.vector_lists.iter().for_each(|(name, variable)| set(&mut script, name, *variable));

@@ -46,9 +46,11 @@ pub(super) fn emit(
         last_variable: SELF,
         variables: HashMap::new(),
         loading: ScriptBlock::default(),
-        loaded: HashMap::new(),
+        loaded: IndexMap::new(),
+        restored: HashMap::new(),
         computed: IndexMap::new(),
         buffers: HashSet::new(),
+        read_directly: HashSet::new(),
         constants: ScriptBlock::default(),
         literals: HashMap::new(),
         vectors: IndexMap::new(),
@@ -119,10 +121,14 @@ struct Emitter<'a> {
     /// The statements that `__setstate__` runs once the stored tensors are back.
     loading: ScriptBlock,
     /// Load-time values by the text of their computation, so that equal ones are made once.
-    loaded: HashMap<String, i64>,
+    loaded: IndexMap<String, i64>,
+    /// The variables of the stored tensors there, by their names.
+    restored: HashMap<String, i64>,
     /// The attributes that hold the load-time values which the methods read.
     computed: IndexMap<i64, String>,
     buffers: HashSet<String>,
+    /// The stored tensors that methods read as they are.
+    read_directly: HashSet<String>,
     /// The plain constants that this method starts with, and their variables by their text.
     constants: ScriptBlock,
     literals: HashMap<String, i64>,
@@ -150,8 +156,7 @@ impl Emitter<'_> {
         for id in graph.nodes_in(block) {
             let node = graph.node(id);
             if node.at_load {
-                let variable = self.load(id)?;
-                self.variables.insert(OutPort::first(id), variable);
+                self.load(id)?;
                 continue;
             }
             let inputs = node.inputs.iter().map(|input| {
@@ -205,7 +210,10 @@ impl Emitter<'_> {
                 match &form.0 {
                     // Tracing stores Python numbers as scalar tensors, which suit any device and type.
                     Term::Tensor(tensor) => {
-                        (self.store.name_of(tensor)?, tensor.dim() > 0 || weight.pinned)
+                        let is_number = tensor.dim() == 0 && weight.is_unnamed() && !weight.pinned;
+                        let name = self.store.name_of(tensor)?;
+                        self.read_directly.insert(name.clone());
+                        (name, !is_number)
                     }
                     _ => {
                         let variable = self.load_fragment(&form)?;
@@ -277,7 +285,7 @@ impl Emitter<'_> {
         if self.buffers.insert(DEVICE_MARKER.to_owned()) {
             let marker =
                 self.store.name_of(&Tensor::f_zeros([1], (tch::Kind::Uint8, Device::Cpu))?)?;
-            let variable = self.while_loading(|emitter, loading| emitter.get(loading, &marker));
+            let variable = self.restored(&marker).id;
             self.computed.insert(variable, DEVICE_MARKER.to_owned());
         }
         let marker = self.get(script, DEVICE_MARKER);

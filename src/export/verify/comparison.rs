@@ -12,6 +12,7 @@ use tch::Tensor;
 /// One value in a hundred may fall the other way at a tie.
 const DISCRETE_FLOOR_DB: f64 = 20.0;
 const FLOAT_FLOOR_DB: f64 = 80.0;
+const HALF_FLOOR_DB: f64 = 40.0;
 /// A floor that is measured from tipped roundings lies in this range. An output of zeros has 0 dB.
 const TIPPED_FLOORS_DB: RangeInclusive<f64> = 3.0..=40.0;
 /// Allows for measuring both a difference and its floor on a few samples.
@@ -67,6 +68,11 @@ impl Comparison {
     /// For two computations that made the same choices, and so must give the same sizes.
     pub(super) fn of_equal_sizes(graph: &Graph) -> Self {
         Self { may_vary: false, ..Self::new(graph) }
+    }
+
+    /// TF32 keeps as many bits as `float16`.
+    pub fn allow_tf32(&mut self) {
+        self.least_floor = self.least_floor.min(HALF_FLOOR_DB);
     }
 
     pub(super) fn sizes_varied(&self) -> bool {
@@ -183,7 +189,7 @@ fn exact_floor(kind: tch::Kind) -> Option<f64> {
     use tch::Kind::*;
     match kind {
         Float | Double | ComplexFloat | ComplexDouble => Some(FLOAT_FLOOR_DB),
-        Half | ComplexHalf => Some(40.0),
+        Half | ComplexHalf => Some(HALF_FLOOR_DB),
         BFloat16 => Some(22.0),
         _ => None,
     }

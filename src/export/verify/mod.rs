@@ -33,9 +33,13 @@ pub(crate) struct Verifier<'a> {
     pub feed: &'a Feed,
     /// The largest batch whose results are small enough to keep.
     pub most_samples: usize,
+    /// Where the stripped graph lies, and where the file is to run.
     pub device: Device,
-    pub simulate: &'a dyn Fn(Vec<Value>) -> Result<Value>,
+    /// `None` if the stripped graph is its own simulation.
+    pub simulate: Option<Run<'a>>,
 }
+
+type Run<'a> = &'a dyn Fn(Vec<Value>) -> Result<Value>;
 
 /// What a copy of the file that records its probes gave.
 struct Replay {
@@ -49,17 +53,34 @@ impl Verifier<'_> {
     /// `file` was emitted from `lowered`. Also returns the file's module, in the state that it is loaded in.
     pub fn verify(&self, file: &ExportedFile, lowered: &Lowered) -> Result<(Verification, Module)> {
         // The replay comes first, so that its module and the file's are never in memory together.
-        let graph = self.stripped;
-        let has_quantizers =
-            graph.nodes().into_iter().any(|id| is_activation_quantizer(graph.node(id)));
-        let replay = has_quantizers.then(|| self.replay(lowered)).transpose()?;
+        let rounds_activations = self.has_quantizers() || lowered.float_type.is_some();
+        let replay = rounds_activations.then(|| self.replay(lowered)).transpose()?;
         release_spare_memory();
-        let load = || file.load().map_err(failed);
+        let load = || file.load(self.device).map_err(failed);
         let module = load()?;
         let calls = self.batches().into_iter().flat_map(|batch| [batch; CALLS_PER_BATCH]);
         let exported =
             calls.map(|batch| self.call(&module, &load, batch)).collect::<Result<Vec<_>>>()?;
         Ok((self.judge(&exported, replay, lowered)?, module))
+    }
+
+    /// Checks the stripped graph alone against the simulation.
+    pub fn verify_graph(&self) -> Result<()> {
+        let Some(simulate) = self.simulate else { return Ok(()) };
+        let stripped = self.run_stripped(&Hooks::default())?;
+        let link = self.compare(&self.for_each_batch(simulate)?, &stripped)?;
+        if !self.has_quantizers() {
+            return link.judge().map(drop);
+        }
+        if tipping::can_jump(self.stripped, self.method.body, false) {
+            return Ok(());
+        }
+        self.judge_links(&[link], &stripped, &[])
+    }
+
+    fn has_quantizers(&self) -> bool {
+        let graph = self.stripped;
+        graph.nodes().into_iter().any(|id| is_activation_quantizer(graph.node(id)))
     }
 
     fn judge(
@@ -68,7 +89,10 @@ impl Verifier<'_> {
         replay: Option<Replay>,
         lowered: &Lowered,
     ) -> Result<Verification> {
-        let simulated = self.for_each_batch(self.simulate)?;
+        let simulated = match self.simulate {
+            Some(simulate) => self.for_each_batch(simulate)?,
+            None => self.run_stripped(&Hooks::default())?,
+        };
         let whole = self.compare(&simulated, exported)?;
         let batch_sizes = self.batches().iter().rev().map(|batch| batch.size).collect();
         let verified = |Closeness { snr_db, floor_db }, batch_sizes| {
@@ -97,7 +121,7 @@ impl Verifier<'_> {
             self.replay(&Lowered { graph: exact, ..lowered.clone() })?.closeness
         })?;
         if !whole.passes_any_tipping() {
-            self.require_only_tipping(&simulated, &replay.results, exported)?;
+            self.require_only_tipping(&simulated, &replay.results, exported, lowered)?;
         }
         if let Some((warning, advice)) = overflow {
             tracing::warn!("{warning}");
@@ -120,9 +144,9 @@ impl Verifier<'_> {
                 &graph,
                 Store::default(),
                 follows_device,
-                Destination::Memory(Device::Cpu),
+                Destination::Memory(self.device),
             )?;
-            source.to_module().map_err(failed)
+            source.to_module(self.device).map_err(failed)
         };
         let module = build()?;
         let mut steps = Steps::new(self.stripped, &probes, lowered.target.tolerance_db());
@@ -132,7 +156,8 @@ impl Verifier<'_> {
             let recording = Recording::read(&self.call(&module, &build, batch)?, &probes)?;
             self.reseed();
             followed = followed.and_then(|()| {
-                steps.follow(self.method.body, self.device, self.feed.call(batch)?, &recording)
+                let arguments = self.feed.call_on(batch, self.device)?;
+                steps.follow(self.method.body, self.device, arguments, &recording)
             });
             results.push(recording.result);
         }
@@ -153,19 +178,33 @@ impl Verifier<'_> {
         simulated: &[Value],
         replayed: &[Value],
         exported: &[Value],
+        lowered: &Lowered,
     ) -> Result<()> {
-        if tipping::can_jump(self.stripped, self.method.body) {
+        let is_narrow = lowered.float_type.is_some();
+        if tipping::can_jump(self.stripped, self.method.body, is_narrow) {
             return Ok(());
         }
         let stripped = self.run_stripped(&Hooks::default())?;
         let links = [self.compare(simulated, &stripped)?, self.compare(replayed, exported)?];
+        self.judge_links(&links, &stripped, if is_narrow { replayed } else { &[] })
+    }
+
+    /// `stripped` are that graph's results. `in_16_bits` are the lowered one's, if it computes so:
+    /// each of those roundings can tip too.
+    fn judge_links(
+        &self,
+        links: &[Comparison],
+        stripped: &[Value],
+        in_16_bits: &[Value],
+    ) -> Result<()> {
         if links.iter().all(Comparison::passes_any_tipping) {
             return Ok(());
         }
         let mut tipping = Comparison::new(self.stripped);
-        for shift in tipping::SHIFTS {
-            let tipped = self.run_stripped(&tipping::shifting(self.stripped, shift))?;
-            for (expected, found) in stripped.iter().zip(&tipped) {
+        let shifted = tipping::SHIFTS
+            .map(|shift| self.run_stripped(&tipping::shifting(self.stripped, shift)));
+        for tipped in shifted.into_iter().chain([Ok(in_16_bits.to_vec())]) {
+            for (expected, found) in stripped.iter().zip(&tipped?) {
                 // Tipping can change even the outputs' structure, or make them infinite.
                 if tipping.add(expected, found).is_err() {
                     return Ok(());
@@ -189,10 +228,10 @@ impl Verifier<'_> {
         self.for_each_batch(&|arguments| executor.run(arguments))
     }
 
-    fn for_each_batch(&self, run: &dyn Fn(Vec<Value>) -> Result<Value>) -> Result<Vec<Value>> {
+    fn for_each_batch(&self, run: Run) -> Result<Vec<Value>> {
         let call = |batch| {
             self.reseed();
-            run(self.feed.call(batch)?)
+            run(self.feed.call_on(batch, self.device)?)
         };
         self.batches().into_iter().map(call).collect()
     }
@@ -206,7 +245,7 @@ impl Verifier<'_> {
     ) -> Result<Value> {
         let fresh = self.stripped.has_state().then(fresh).transpose()?;
         self.reseed();
-        let arguments = self.feed.call_on(batch, Device::Cpu)?;
+        let arguments = self.feed.call_on(batch, self.device)?;
         fresh
             .as_ref()
             .unwrap_or(module)

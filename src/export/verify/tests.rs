@@ -99,7 +99,7 @@ impl Stages {
     }
 
     fn new(stripped: Graph, samples: Tensor, export: Export) -> Self {
-        let lowered = Lowered::new(&stripped, export.target()).unwrap();
+        let lowered = Lowered::new(&stripped, export.target(), &Default::default()).unwrap();
         let archive = archive_of(&lowered);
         Self { samples, simulated: stripped.clone(), stripped, lowered, archive }
     }
@@ -131,7 +131,7 @@ impl Stages {
             feed,
             most_samples: usize::MAX,
             device: Device::Cpu,
-            simulate,
+            simulate: Some(simulate),
         }
         .verify(&self.archive, &self.lowered)
         .map(|(verification, _)| verification)
@@ -145,7 +145,7 @@ impl Stages {
     }
 
     fn end_to_end_db(&self) -> f64 {
-        let module = self.archive.load().unwrap();
+        let module = self.archive.load(Device::Cpu).unwrap();
         let found = module.call("forward", vec![(&self.samples).into()]).unwrap();
         decibels(&found.tensor().unwrap(), &run(&self.simulated, &self.samples))
     }

@@ -6,6 +6,7 @@ use crate::libtorch::Literal;
 use crate::ops::Kind;
 use crate::runtime::{Hooks, InsertionPoint};
 use crate::targets::lowering::{chooses, is_activation_quantizer, is_float};
+use crate::weights::token_scales;
 use std::collections::HashSet;
 use tch::Tensor;
 
@@ -26,6 +27,10 @@ pub(super) fn shifting(graph: &Graph, shift: f64) -> Hooks<'_> {
 
 fn shifted(graph: &Graph, quantizer: NodeId, input: &Tensor, shift: f64) -> Result<Tensor> {
     let node = graph.node(quantizer);
+    if node.rounds_tokens() {
+        let max_code = node.inputs[1].literal().and_then(Literal::as_int).unwrap_or(1);
+        return Ok(input.f_add(&token_scales(input, max_code)?.f_mul_scalar(shift)?)?);
+    }
     let scales = node.argument("scale").and_then(|scales| scales.weight());
     let axis = node.literal("axis").and_then(Literal::as_int);
     if let Some((scales, axis)) = scales.zip(axis) {
@@ -40,7 +45,8 @@ fn shifted(graph: &Graph, quantizer: NodeId, input: &Tensor, shift: f64) -> Resu
 
 /// Whether the method computes on with a choice made from rounded values, as by `topk` and
 /// `gather`. One tipped rounding can then move an output further than any that were measured.
-pub(super) fn can_jump(graph: &Graph, body: BlockId) -> bool {
+/// With `layers_round`, the result of every layer is a rounded value.
+pub(super) fn can_jump(graph: &Graph, body: BlockId, layers_round: bool) -> bool {
     let mut rounded: HashSet<NodeId> = HashSet::new();
     let mut chosen: HashSet<NodeId> = HashSet::new();
     for id in graph.nodes_under(body) {
@@ -50,7 +56,9 @@ pub(super) fn can_jump(graph: &Graph, body: BlockId) -> bool {
         let follows = |set: &HashSet<NodeId>| {
             node.kind() != Kind::Size && sources().chain(inner()).any(|id| set.contains(&id))
         };
-        let is_rounded = is_activation_quantizer(node) || follows(&rounded);
+        let is_rounded = is_activation_quantizer(node)
+            || layers_round && Kind::WEIGHTED.contains(&node.kind())
+            || follows(&rounded);
         let is_chosen = follows(&chosen) || is_rounded && chooses(graph, id);
         let mut examples = node.outputs.iter().filter_map(|output| output.example.as_ref());
         if is_chosen && examples.any(|example| is_float(example.kind)) {

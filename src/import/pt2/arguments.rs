@@ -26,7 +26,9 @@ impl Argument {
             Self::Layout(_) => {
                 return Err("it uses sparse tensors, which cannot be imported".into());
             }
-            Self::Device(_) => Literal::Device("cpu".to_owned()),
+            Self::Device { kind } => {
+                Literal::Device(if kind == "cpu" { "cpu" } else { "cuda" }.to_owned())
+            }
             Self::SymInt(inner)
             | Self::SymFloat(inner)
             | Self::SymBool(inner)

@@ -172,7 +172,10 @@ pub(super) enum Argument {
     #[serde(rename = "as_layout")]
     Layout(u8),
     #[serde(rename = "as_device")]
-    Device(IgnoredAny),
+    Device {
+        #[serde(rename = "type")]
+        kind: String,
+    },
     #[serde(rename = "as_graph")]
     Graph { graph: Box<Body> },
     /// What a higher-order operator wraps.

@@ -5,6 +5,7 @@
 // The parts form one translation unit, as libtorch's headers are slow to compile.
 
 #include <ATen/ATen.h>
+#include <ATen/detail/CUDAHooksInterface.h>
 #include <caffe2/serialize/read_adapter_interface.h>
 #include <dlfcn.h>
 #include <torch/csrc/autograd/custom_function.h>
@@ -17,10 +18,17 @@
 #include <torch/headeronly/version.h>
 #include <unistd.h>
 
+#include <atomic>
 #include <cstring>
 #include <map>
 #include <set>
 #include <ostream>
+
+#ifdef __APPLE__
+#define LIBRARY_SUFFIX ".dylib"
+#else
+#define LIBRARY_SUFFIX ".so"
+#endif
 
 namespace jit = torch::jit;
 using c10::IValue;
@@ -66,6 +74,7 @@ extern "C" const char* tp_last_error() { return last_error.c_str(); }
 
 #include "operators.inc"
 
+#include "cuda.inc"
 #include "files.inc"
 #include "linear.inc"
 #include "modules.inc"

@@ -58,13 +58,11 @@ IValue* tp_call_operator(const IValue* request) {
 IValue* tp_load_library(const IValue* path) {
   return guarded([&] {
     // The linker drops these, as no symbol refers to them, and such a library cannot find them alone.
-    for (const char* name : {"libtorch.so", "libtorch_global_deps.so"}) dlopen(name, RTLD_LAZY | RTLD_LOCAL);
+    for (const char* name : {"libtorch" LIBRARY_SUFFIX, "libtorch_global_deps" LIBRARY_SUFFIX})
+      dlopen(name, RTLD_LAZY | RTLD_LOCAL);
     TORCH_CHECK(dlopen(path->toStringRef().c_str(), RTLD_LAZY | RTLD_LOCAL), dlerror());
     return IValue();
   });
 }
-
-// The linker drops libtorch_cuda, which no symbol refers to, so it is loaded on request.
-bool tp_load_cuda() { return dlopen("libtorch_cuda.so", RTLD_NOW | RTLD_GLOBAL) != nullptr; }
 
 }  // extern "C"

@@ -7,13 +7,12 @@ use crate::rewrite::{Match, Pattern, Rule};
 use crate::targets::lowering::probes::Probe;
 use crate::weights::Encoding;
 
-/// PyTorch's numbers for the types and the layout, as TorchScript passes them.
+/// PyTorch's numbers for the types, as TorchScript passes them.
 pub(super) const UINT8: i64 = 0;
 const INT16: i64 = 2;
 pub(super) const INT32: i64 = 3;
 pub(super) const INT64: i64 = 4;
 pub(super) const FLOAT32: i64 = 6;
-pub(super) const CHANNELS_LAST: i64 = 2;
 
 /// A value is `(code - zero_point) * scale`, for a code from 0 to `max_code`.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -129,7 +128,7 @@ impl Rule for ExpandConversion {
 
     fn rewrite(&self, graph: &Graph, found: &Match) -> Result<Option<Patch>> {
         let node = graph.node(found.root());
-        let Some(Coding { scale, zero_point, max_code }) = Coding::of(node) else {
+        let Some(coding @ Coding { scale, zero_point, .. }) = Coding::of(node) else {
             return Ok(None);
         };
         let mut patch = Patch::before(graph, found.root());
@@ -140,13 +139,7 @@ impl Rule for ExpandConversion {
                 if factor.literal().is_some() { "aten::mul.Scalar" } else { "aten::mul.Tensor" };
             let steps = patch.call(op, [input, factor])?;
             patch.describe(&steps, graph.example(&node.inputs[0]));
-            // Truncating after adding a half rounds too, which saves a pass.
-            let shifted =
-                patch.call("aten::add_.Scalar", [steps, (zero_point as f64 + 0.5).into()])?;
-            let clamped = patch.call("aten::clamp_", [shifted, 0.into(), max_code.into()])?;
-            // Only conversions to signed types are vectorised.
-            let whole = patch.call("aten::to.dtype", [clamped, INT16.into()])?;
-            patch.call("aten::to.dtype", [whole, UINT8.into()])?
+            codes_from_steps(&mut patch, steps, coding)?
         } else {
             let mut steps =
                 patch.call("aten::to.dtype", [node.inputs[0].clone(), FLOAT32.into()])?;
@@ -158,6 +151,21 @@ impl Rule for ExpandConversion {
         patch.replace(OutPort::first(found.root()), result);
         Ok(Some(patch))
     }
+}
+
+/// `steps` are values over the scale, and are overwritten.
+pub(super) fn codes_from_steps(
+    patch: &mut Patch,
+    steps: Operand,
+    coding: Coding,
+) -> Result<Operand> {
+    // Truncating after adding a half rounds too, which saves a pass.
+    let shifted =
+        patch.call("aten::add_.Scalar", [steps, (coding.zero_point as f64 + 0.5).into()])?;
+    let clamped = patch.call("aten::clamp_", [shifted, 0.into(), coding.max_code.into()])?;
+    // Only conversions to signed types are vectorised.
+    let whole = patch.call("aten::to.dtype", [clamped, INT16.into()])?;
+    patch.call("aten::to.dtype", [whole, UINT8.into()])
 }
 
 /// Two factors whose product is the quantizer's input times `inverse`. If that input is itself a

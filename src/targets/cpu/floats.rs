@@ -1,8 +1,8 @@
 //! Float convolutions are faster with channels last, which they take on from their weights.
 
-use super::codes::CHANNELS_LAST;
 use crate::error::Result;
 use crate::graph::{Graph, InPort, Patch};
+use crate::libtorch::Literal;
 use crate::rewrite::{Match, Pattern, Rule};
 
 pub(super) struct PutChannelsLast;
@@ -33,7 +33,8 @@ impl Rule for PutChannelsLast {
             return Ok(None);
         }
         let mut patch = Patch::before(graph, found.root());
-        let arranged = patch.call_at_load("aten::clone", [weight.clone(), CHANNELS_LAST.into()])?;
+        let arranged =
+            patch.call_at_load("aten::clone", [weight.clone(), Literal::CHANNELS_LAST.into()])?;
         patch.set_input(port, arranged);
         Ok(Some(patch))
     }

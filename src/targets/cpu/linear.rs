@@ -2,12 +2,14 @@
 //!
 //! Without AVX-512, oneDNN's matrix product repacks its weight on every call, and its convolution does
 //! not. With it, the product stays packed for any number of rows, and the convolution does not. So the
-//! file has both, and asks the CPU.
+//! file has both, and asks the CPU. ARM's take the product.
 
+use super::arm::{self, IS_ARM};
 use super::epilogue::Epilogue;
 use crate::error::{Error, Result};
-use crate::graph::{Graph, Node, NodeId, Operand, OutPort, Patch};
-use crate::libtorch::{Literal, Type};
+use crate::graph::{Graph, Node, Operand, OutPort, Patch};
+use crate::libtorch::Literal;
+use crate::targets::lowering::rows;
 
 /// Below this many inputs, the reshaping costs as much as is gained.
 const LEAST_INPUTS: i64 = 384;
@@ -29,49 +31,43 @@ pub(super) fn offer_convolutions(graph: &mut Graph) -> Result<()> {
         };
         // A convolution has no GELU, and codes cannot get one afterwards.
         let is_possible = !has_gelu(node) || node.argument("output_dtype") != Some(&Operand::NONE);
-        if is_possible && shape[0] > 1 && shape[1] >= LEAST_INPUTS {
-            let codes = codes.clone();
-            let shape = [shape[0], shape[1]];
-            branch(graph, id, codes, shape)?;
-        } else if !is_matrix {
-            keep_rank(graph, id)?;
-        }
+        let weights = graph.shape(codes).map_or(i64::MAX, |shape| shape.iter().product());
+        let mut patch = Patch::before(graph, id);
+        let result = if is_possible && shape[0] > 1 && shape[1] >= LEAST_INPUTS {
+            branch(&mut patch, node, codes.clone(), [shape[0], shape[1]], weights)?
+        } else if !is_matrix || arm::needs_own_form(node, weights) {
+            arm::add_product(&mut patch, node, weights)?
+        } else {
+            continue;
+        };
+        // The kernel gives a matrix for an empty input of any rank.
+        let shaped = shape_like_input(&mut patch, node, result)?;
+        patch.replace(OutPort::first(id), shaped);
+        graph.apply(patch)?;
     }
     Ok(())
 }
 
-/// The kernel gives a matrix for an empty input of any rank.
-fn keep_rank(graph: &mut Graph, id: NodeId) -> Result<()> {
-    let mut patch = Patch::after(graph, id);
-    let shaped = shape_like_input(&mut patch, graph.node(id), OutPort::first(id).into())?;
-    patch.replace(OutPort::first(id), shaped);
-    graph.apply(patch)
-}
-
 fn shape_like_input(patch: &mut Patch, product: &Node, result: Operand) -> Result<Operand> {
-    let mut sizes =
-        |op, inputs| {
-            Ok::<_, Error>(Operand::from(OutPort::first(patch.add(Node {
-                outputs: vec![Type::list(Type::Int).into()],
-                ..Node::call(op, inputs)?
-            }))))
-        };
-    let all = sizes("aten::size", vec![product.inputs[0].clone()])?;
-    let filters = sizes("aten::size", vec![product.inputs[4].clone()])?;
-    let leading = sizes("aten::slice.t", vec![all, 0.into(), (-1).into()])?;
-    let shape = sizes("aten::add.t", vec![leading, filters])?;
-    patch.call("aten::reshape", [result, shape])
+    let filters = rows::sizes(patch, "aten::size", vec![product.inputs[4].clone()])?;
+    rows::shaped_like(patch, result, product.inputs[0].clone(), filters)
 }
 
 fn has_gelu(kernel: &Node) -> bool {
     kernel.argument("post_op_name") == Some(&"gelu".into())
 }
 
-fn branch(graph: &mut Graph, id: NodeId, codes: Operand, [rows, width]: [i64; 2]) -> Result<()> {
-    let mut product = graph.node(id).clone();
-    let mut patch = Patch::before(graph, id);
-    let has_avx512 = patch.call_at_load(HAS_AVX512, [])?;
-    let lacks_avx512 = patch.call_at_load("aten::__not__", [has_avx512.clone()])?;
+fn branch(
+    patch: &mut Patch,
+    kernel: &Node,
+    codes: Operand,
+    [rows, width]: [i64; 2],
+    weights: i64,
+) -> Result<Operand> {
+    let mut product = kernel.clone();
+    let either = [patch.call_at_load(HAS_AVX512, [])?, patch.call_at_load(IS_ARM, [])?];
+    let takes_product = patch.call_at_load("aten::__or__.bool", either)?;
+    let takes_convolution = patch.call_at_load("aten::__not__", [takes_product.clone()])?;
     let filters = patch.call_at_load("aten::size.int", [codes.clone(), 0.into()])?;
     // The branch that never runs packs a single filter.
     let mut part = |all: &Operand, is_used: &Operand| {
@@ -80,9 +76,9 @@ fn branch(graph: &mut Graph, id: NodeId, codes: Operand, [rows, width]: [i64; 2]
         let count = patch.call_at_load("prim::max.int", [count, 1.into()])?;
         patch.call_at_load("aten::narrow", [all.clone(), 0.into(), 0.into(), count])
     };
-    let matrix = part(&codes, &has_avx512)?;
-    let kernel = part(&codes, &lacks_avx512)?;
-    let scales = part(&product.inputs[4], &lacks_avx512)?;
+    let matrix = part(&codes, &takes_product)?;
+    let kernel = part(&codes, &takes_convolution)?;
+    let scales = part(&product.inputs[4], &takes_convolution)?;
     product.inputs[3] =
         patch.call_at_load("onednn::qlinear_prepack", [matrix, vec![rows, width].into()])?;
     let kernel = patch.call_at_load("aten::reshape", [kernel, vec![-1, width, 1, 1].into()])?;
@@ -93,15 +89,13 @@ fn branch(graph: &mut Graph, id: NodeId, codes: Operand, [rows, width]: [i64; 2]
     ];
     let packed = patch.call_at_load("onednn::qconv_prepack", settings.concat())?;
 
-    let condition = patch.call(HAS_AVX512, [])?;
-    let result = patch.branch(
-        condition,
-        |patch| Ok(OutPort::first(patch.add(product.clone())).into()),
+    let either = [patch.call(HAS_AVX512, [])?, patch.call(IS_ARM, [])?];
+    let takes_product = patch.call("aten::__or__.bool", either)?;
+    patch.branch(
+        takes_product,
+        |patch| arm::add_product(patch, &product, weights),
         |patch| convolve(patch, &product, packed, width),
-    )?;
-    let shaped = shape_like_input(&mut patch, &product, result)?;
-    patch.replace(OutPort::first(id), shaped);
-    graph.apply(patch)
+    )
 }
 
 fn geometry() -> Vec<Operand> {

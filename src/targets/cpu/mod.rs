@@ -1,10 +1,11 @@
 //! oneDNN's integer kernels for x86, as libtorch offers them.
 
+mod arm;
 mod codes;
 mod epilogue;
 mod floats;
+mod guard;
 mod kernels;
-mod layout;
 mod linear;
 mod packed;
 mod residual;
@@ -13,13 +14,13 @@ mod saturation;
 mod sink;
 mod sizes;
 
-use super::lowering::{IntegerWeights, STEP_TOLERANCE_DB, expand_on_load};
-use super::{Fusion, Kernel, Overflow, Target};
+use super::lowering::{IntegerWeights, LoweringOptions, STEP_TOLERANCE_DB, expand_on_load, layout};
+use super::{Fusion, InputScales, Kernel, Overflow, Target};
 use crate::error::Result;
-use crate::graph::{Graph, Layer};
+use crate::graph::{Graph, Layer, Node};
 use crate::ops::Activation::{Gelu, Hardswish, Hardtanh, Relu, Relu6, Silu};
 use crate::ops::{KernelLibrary, Kind};
-use crate::plan::Reason;
+use crate::plan::{FloatType, Reason};
 use crate::rewrite::rewrite;
 
 inventory::submit!(KernelLibrary { prefix: "onednn::", kind_of });
@@ -44,8 +45,8 @@ impl Target for Cpu {
         false
     }
 
-    fn quantizes_activations(&self) -> bool {
-        true
+    fn keeps_quantizer(&self, quantizer: &Node) -> bool {
+        !quantizer.rounds_tokens()
     }
 
     fn kernel(&self, layer: &Layer) -> Result<Kernel, Reason> {
@@ -63,16 +64,17 @@ impl Target for Cpu {
             },
             _ => return Err(Reason::NoIntegerKernel),
         };
+        let input_scales = InputScales::Calibrated;
         // A filter that reads one channel has no pairs of products to add.
         if layer.is_depthwise() && is_flat {
-            return Ok(Kernel { fusion, code_limit: None });
+            return Ok(Kernel { fusion, code_limit: None, input_scales });
         }
         // For other groups oneDNN has only a plain loop, 30 to 90 times slower than float.
         let channels = [layer.shape[0] / layer.groups(), layer.shape[1]];
         if layer.groups() > 1 && channels.iter().any(|count| count % 4 != 0) {
             return Err(Reason::SlowKernel);
         }
-        Ok(Kernel { fusion, code_limit: Some(saturation::CODE_LIMIT) })
+        Ok(Kernel { fusion, code_limit: Some(saturation::CODE_LIMIT), input_scales })
     }
 
     /// The floats in one AVX2 register.
@@ -84,7 +86,7 @@ impl Target for Cpu {
         STEP_TOLERANCE_DB
     }
 
-    fn lower(&self, graph: &mut Graph) -> Result<()> {
+    fn lower(&self, graph: &mut Graph, _: &LoweringOptions) -> Result<Option<FloatType>> {
         rewrite(graph, &[&codes::SplitQuantizer, &sizes::SkipTensorOfSize])?;
         rewrite(
             graph,
@@ -100,11 +102,13 @@ impl Target for Cpu {
         rewrite(graph, &[&codes::ExpandConversion])?;
         layout::restore(graph)?;
         rewrite(graph, &[&packed::LookUpCodes, &packed::ExpandInCall])?;
-        expand_on_load(graph, IntegerWeights::AsFloats)
+        expand_on_load(graph, IntegerWeights::AsFloats)?;
+        Ok(None)
     }
 
     fn tune(&self, graph: &mut Graph) -> Result<()> {
         rewrite(graph, &[&floats::PutChannelsLast, &reuse::WorkInPlace])?;
+        guard::refuse_other_devices(graph)?;
         linear::offer_convolutions(graph)
     }
 

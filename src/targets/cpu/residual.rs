@@ -4,9 +4,9 @@
 //! two copies of one residual, fold the copy of a constant, or move a reader past the kernel. So
 //! nothing here asks the schema, and the file declares the write with an operator of its own.
 
-use super::codes::CHANNELS_LAST;
 use crate::error::Result;
 use crate::graph::{Graph, InPort, Node, Patch};
+use crate::libtorch::Literal;
 use crate::ops::Kind;
 use crate::rewrite::{Match, Pattern, Rule};
 
@@ -34,7 +34,7 @@ impl Rule for ProtectResidual {
         let mut patch = Patch::before(graph, found.root());
         let mut residual = graph.operand(port).clone();
         if !is_spare(graph, port) {
-            residual = patch.call("aten::clone", [residual, CHANNELS_LAST.into()])?;
+            residual = patch.call("aten::clone", [residual, Literal::CHANNELS_LAST.into()])?;
         }
         // Swapping an axis with itself does nothing, and every libtorch takes it for a write.
         let written = patch.call("aten::transpose_", [residual, 0.into(), 0.into()])?;

@@ -2,11 +2,11 @@
 //! those, so the model is the one that the `cpu` export would run.
 
 use super::cpu::Cpu;
-use super::lowering::{IntegerWeights, STEP_TOLERANCE_DB, expand_on_load};
+use super::lowering::{IntegerWeights, LoweringOptions, STEP_TOLERANCE_DB, expand_on_load};
 use super::{Kernel, Target};
 use crate::error::Result;
-use crate::graph::{Graph, Layer};
-use crate::plan::Reason;
+use crate::graph::{Graph, Layer, Node};
+use crate::plan::{FloatType, Reason};
 
 pub(super) struct FakeQuantize;
 
@@ -19,8 +19,8 @@ impl Target for FakeQuantize {
         true
     }
 
-    fn quantizes_activations(&self) -> bool {
-        true
+    fn keeps_quantizer(&self, quantizer: &Node) -> bool {
+        !quantizer.rounds_tokens()
     }
 
     fn kernel(&self, layer: &Layer) -> Result<Kernel, Reason> {
@@ -35,7 +35,8 @@ impl Target for FakeQuantize {
         STEP_TOLERANCE_DB
     }
 
-    fn lower(&self, graph: &mut Graph) -> Result<()> {
-        expand_on_load(graph, IntegerWeights::BehindQuantizers)
+    fn lower(&self, graph: &mut Graph, _: &LoweringOptions) -> Result<Option<FloatType>> {
+        expand_on_load(graph, IntegerWeights::BehindQuantizers)?;
+        Ok(None)
     }
 }

@@ -1,21 +1,31 @@
 //! The steps of lowering that all targets share.
 
 mod chains;
+pub(super) mod layout;
 pub(super) mod probes;
+pub(super) mod rows;
 mod weights;
 
 pub(crate) use probes::{Probe, Recording, chooses, is_activation_quantizer, is_float};
 pub(super) use weights::{IntegerOperands, IntegerWeights, expand_on_load};
 
 use super::Target;
+use crate::data::Feed;
 use crate::error::Result;
-use crate::graph::Graph;
+use crate::graph::{BlockId, Graph};
 use crate::ops::{ChannelFlow, Kind};
-use crate::plan::KernelUse;
+use crate::plan::{FloatType, KernelUse};
 use std::collections::HashMap;
 
 /// For steps in `float32`: a thousandth, where reordered arithmetic leaves about a millionth.
 pub(super) const STEP_TOLERANCE_DB: f64 = 60.0;
+
+/// What lowering may know beside the graph.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct LoweringOptions<'a> {
+    /// A method's body, and typical calls of it.
+    pub calibration: Option<(BlockId, &'a Feed)>,
+}
 
 /// A graph in the operators of one target, with the [probes] that verification reads.
 #[derive(Clone)]
@@ -24,16 +34,22 @@ pub(crate) struct Lowered {
     pub target: &'static dyn Target,
     /// By the layer's name.
     pub kernels: HashMap<String, KernelUse>,
+    /// `None` if its layers compute in the stripped graph's types.
+    pub float_type: Option<FloatType>,
 }
 
 impl Lowered {
-    pub fn new(stripped: &Graph, target: &'static dyn Target) -> Result<Self> {
+    pub fn new(
+        stripped: &Graph,
+        target: &'static dyn Target,
+        options: &LoweringOptions,
+    ) -> Result<Self> {
         let mut graph = stripped.clone();
-        target.lower(&mut graph)?;
-        let kernels = kernels(&graph);
+        let float_type = target.lower(&mut graph, options)?;
+        let kernels = kernels(&graph, target);
         target.tune(&mut graph)?;
         probes::add_remaining(&mut graph, stripped)?;
-        Ok(Self { graph, target, kernels })
+        Ok(Self { graph, target, kernels, float_type })
     }
 
     /// The graph that the file holds.
@@ -53,9 +69,12 @@ impl Lowered {
     }
 }
 
-fn kernels(graph: &Graph) -> HashMap<String, KernelUse> {
+fn kernels(graph: &Graph, target: &dyn Target) -> HashMap<String, KernelUse> {
     let named = |id| {
         let node = graph.node(id);
+        if let Some(kernel) = target.own_kernel(node) {
+            return Some((node.name.clone(), kernel));
+        }
         // Layers that share a kernel are slices of its result.
         let is_part =
             matches!(node.op.channel_flow(), ChannelFlow::Slice { takes_length: true, .. });

@@ -6,7 +6,7 @@
 
 use crate::error::{Error, Result};
 use crate::graph::{Graph, InPort, Node, NodeId, Operand, OutPort, Patch, Purpose};
-use crate::libtorch::{Literal, Type, Value};
+use crate::libtorch::{Type, Value};
 use crate::ops::Kind;
 use crate::runtime::InsertionPoint;
 use tch::Tensor;
@@ -28,23 +28,25 @@ impl Probe {
     }
 
     pub fn add(self, patch: &mut Patch, value: Operand) -> Result<()> {
-        let (node, input) = match self.point {
-            InsertionPoint::Output(port) => (port.node, Operand::NONE),
-            InsertionPoint::Input(port) => (port.node, (port.index as i64).into()),
+        let (node, is_input, index) = match self.point {
+            InsertionPoint::Output(port) => (port.node, false, port.index),
+            InsertionPoint::Input(port) => (port.node, true, port.index),
             InsertionPoint::Weight(_) => return Err(Error::internal("a probe is on a weight")),
         };
-        let inputs = vec![value, self.slack.into(), (node.index() as i64).into(), input];
+        let [node, index] = [node.index(), index].map(|number| Operand::from(number as i64));
+        let inputs = vec![value, self.slack.into(), node, is_input.into(), index];
         patch.add(Node { purpose: Purpose::Probe, ..Node::call("prim::Print", inputs)? });
         Ok(())
     }
 
     fn of(node: &Node) -> Option<Self> {
         (node.purpose == Purpose::Probe).then_some(())?;
-        let [_, slack, id, input] = &node.inputs[..] else { return None };
+        let [_, slack, id, is_input, index] = &node.inputs[..] else { return None };
         let node = NodeId::new(id.literal()?.as_int()? as usize);
-        let point = match input.literal().and_then(Literal::as_int) {
-            Some(index) => InsertionPoint::Input(InPort { node, index: index as usize }),
-            None => InsertionPoint::Output(OutPort::first(node)),
+        let index = index.literal()?.as_int()? as usize;
+        let point = match is_input.literal()?.as_bool()? {
+            true => InsertionPoint::Input(InPort { node, index }),
+            false => InsertionPoint::Output(OutPort { node, index }),
         };
         Some(Self { point, slack: slack.literal()?.as_number()? })
     }

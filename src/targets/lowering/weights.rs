@@ -31,6 +31,10 @@ impl IntegerOperands {
         })
     }
 
+    pub fn expand_on_load(&self, patch: &mut Patch) -> Result<Operand> {
+        patch.call_at_load("aten::mul.Tensor", [self.codes.clone(), self.scale.clone()])
+    }
+
     pub fn scale_per_channel(&self, patch: &mut Patch, channels: i64) -> Result<Operand> {
         let flat = patch.call_at_load("aten::reshape", [self.scale.clone(), vec![-1].into()])?;
         if self.scale_count == channels {
@@ -58,8 +62,7 @@ pub(crate) fn expand_on_load(graph: &mut Graph, form: IntegerWeights) -> Result<
         for reader in graph.weight_readers(id).clone() {
             let mut patch = Patch::before(graph, reader.node);
             let weight = IntegerOperands::add(graph, &mut patch, id)?;
-            let mut floats = patch
-                .call_at_load("aten::mul.Tensor", [weight.codes.clone(), weight.scale.clone()])?;
+            let mut floats = weight.expand_on_load(&mut patch)?;
             if keeps_quantizers {
                 let (axis, channels) = weight.channels;
                 let scales = weight.scale_per_channel(&mut patch, channels)?;

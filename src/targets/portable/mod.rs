@@ -1,10 +1,10 @@
 //! Compressed weights that expand on loading, and float operators on any device.
 
-use super::lowering::{IntegerWeights, STEP_TOLERANCE_DB, expand_on_load};
+use super::lowering::{IntegerWeights, LoweringOptions, STEP_TOLERANCE_DB, expand_on_load};
 use super::{Kernel, Target};
 use crate::error::Result;
-use crate::graph::{Graph, Layer};
-use crate::plan::Reason;
+use crate::graph::{Graph, Layer, Node};
+use crate::plan::{FloatType, Reason};
 
 pub(super) struct Portable;
 
@@ -17,7 +17,7 @@ impl Target for Portable {
         true
     }
 
-    fn quantizes_activations(&self) -> bool {
+    fn keeps_quantizer(&self, _quantizer: &Node) -> bool {
         false
     }
 
@@ -34,7 +34,8 @@ impl Target for Portable {
         STEP_TOLERANCE_DB
     }
 
-    fn lower(&self, graph: &mut Graph) -> Result<()> {
-        expand_on_load(graph, IntegerWeights::AsFloats)
+    fn lower(&self, graph: &mut Graph, _: &LoweringOptions) -> Result<Option<FloatType>> {
+        expand_on_load(graph, IntegerWeights::AsFloats)?;
+        Ok(None)
     }
 }

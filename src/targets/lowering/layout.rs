@@ -6,7 +6,7 @@ use crate::libtorch::Type;
 use crate::ops::Kind;
 use std::collections::HashSet;
 
-pub(super) fn restore(graph: &mut Graph) -> Result<()> {
+pub(crate) fn restore(graph: &mut Graph) -> Result<()> {
     let mut affected: HashSet<NodeId> = HashSet::new();
     let mut ports: Vec<InPort> = Vec::new();
     for id in graph.nodes() {

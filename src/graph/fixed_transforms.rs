@@ -1,27 +1,29 @@
 //! Layers that are part of a model's signal processing, and were not learned. Small errors in their
 //! weights can swamp the weak parts of a signal, which a logarithm then blows up.
 
-use crate::graph::{Graph, Layer, NodeId, WeightId};
+use super::{Graph, Layer, NodeId, WeightId};
 use crate::ops::Kind;
 use std::collections::HashSet;
 
 /// If buffers hold more than one in this many of the layers' weights, they are the model itself.
 const MOST_WEIGHTS_ONE_IN: i64 = 3;
 
-/// The weights that are no parameters, and those of filter banks before a logarithm.
-pub(super) fn find(graph: &Graph) -> HashSet<WeightId> {
-    let layers: Vec<Layer> = graph.nodes().into_iter().filter_map(|id| graph.layer(id)).collect();
-    let size = |weights: &HashSet<WeightId>| -> i64 {
-        weights.iter().map(|id| graph.weight(*id).encoding.element_count()).sum()
-    };
-    let all = size(&layers.iter().map(|layer| layer.weight).collect());
-    let stored = layers.iter().map(|layer| layer.weight);
-    let buffers = stored.filter(|id| !graph.weight(*id).is_parameter).collect();
-    let mut fixed = before_logarithms(graph);
-    if size(&buffers) * MOST_WEIGHTS_ONE_IN <= all {
-        fixed.extend(buffers);
+impl Graph {
+    /// The weights that are no parameters, and those of filter banks before a logarithm.
+    pub fn fixed_transforms(&self) -> HashSet<WeightId> {
+        let layers: Vec<Layer> = self.nodes().into_iter().filter_map(|id| self.layer(id)).collect();
+        let size = |weights: &HashSet<WeightId>| -> i64 {
+            weights.iter().map(|id| self.weight(*id).encoding.element_count()).sum()
+        };
+        let all = size(&layers.iter().map(|layer| layer.weight).collect());
+        let stored = layers.iter().map(|layer| layer.weight);
+        let buffers = stored.filter(|id| !self.weight(*id).is_parameter).collect();
+        let mut fixed = before_logarithms(self);
+        if size(&buffers) * MOST_WEIGHTS_ONE_IN <= all {
+            fixed.extend(buffers);
+        }
+        fixed
     }
-    fixed
 }
 
 /// Follows magnitudes back from each logarithm, through layers that have no bias.
