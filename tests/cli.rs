@@ -192,10 +192,3 @@ fn bad_input_gets_one_line_and_changes_nothing(
 fn wrong_usage_exits_with_2(folder: Folder, #[case] line: &str) {
     assert_eq!(folder.run(line).status.code(), Some(2));
 }
-
-#[rstest]
-#[ignore = "needs a CUDA device"]
-fn a_model_calibrated_on_cuda_runs_on_the_cpu(folder: Folder) {
-    folder.stdout("compress model.pt --data data --device cuda -o out.pt");
-    assert!(folder.json("eval out.pt --val val --json")["accuracy"].as_f64().unwrap() > 0.93);
-}

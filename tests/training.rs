@@ -257,15 +257,3 @@ fn a_checkpoint_knows_its_samples_wherever_they_are(#[values("x", "labels")] cha
     let error = train(Dataset::from_tensors(other).unwrap()).unwrap_err();
     assert!(error.to_string().contains("another set of training data"), "{error}");
 }
-
-#[test]
-#[ignore = "needs a CUDA device"]
-fn a_model_trained_on_cuda_runs_on_the_cpu() {
-    let folder = workplace(&everything());
-    stderr(compress(&folder, "--epochs 2 -o out.pt --checkpoint saved --device cuda"), 0);
-    let output = CModule::load(folder.path().join("out.pt"))
-        .unwrap()
-        .forward_ts(&[validation("x")])
-        .unwrap();
-    assert_eq!((output.device(), output.size()), (Device::Cpu, vec![500, 10]));
-}

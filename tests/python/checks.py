@@ -61,7 +61,13 @@ def integer_kernels(script):
     """A kernel that has a form for each kind of CPU counts once."""
     found = operators(script)
     kernels = sum(count for name, count in found.items() if name.startswith("onednn::q"))
-    return kernels - found["mkldnn::_is_mkldnn_bf16_supported"]
+    # Each choice of a form asks once whether it runs on ARM.
+    return kernels - found["mkldnn::_is_mkldnn_acl_supported"]
+
+
+def checks_of_sizes(script):
+    found = operators(script)
+    return found["prim::RaiseException"] - found["prim::is_cpu"]
 
 
 def fused_adds(script):

@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import zipfile
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -13,7 +14,9 @@ from safetensors.torch import save_file
 from torch import nn
 from torch.utils._pytree import tree_map
 
-TARGET = Path(os.environ.get("CARGO_TARGET_DIR", Path(__file__).parents[2] / "target"))
+ROOT = Path(__file__).parents[2]
+TARGET = Path(os.environ.get("CARGO_TARGET_DIR", ROOT / "target"))
+STANDIN = TARGET / "cuda-standin"
 BINARY = os.environ.get("TCHPRESS", TARGET / "debug" / "tchpress")
 
 
@@ -22,6 +25,7 @@ class Press:
 
     def __init__(self, folder):
         self.folder = folder
+        self.variables = {}
 
     def save(self, model, sample, form="traced", samples=64):
         example = (sample(2),)
@@ -57,7 +61,8 @@ class Press:
 
     def run(self, *flags, status=0):
         command = [BINARY, *map(str, flags)]
-        done = subprocess.run(command, cwd=self.folder, text=True, capture_output=True, timeout=120)
+        options = {"cwd": self.folder, "env": os.environ | self.variables, "timeout": 120}
+        done = subprocess.run(command, text=True, capture_output=True, **options)
         assert done.returncode == status, done.stderr
         self.stderr = done.stderr
         return done.stdout
@@ -85,6 +90,42 @@ def press(tmp_path):
     torch.manual_seed(0)
     with torch.no_grad():
         yield Press(tmp_path)
+
+
+class GpuPress(Press):
+    """Runs every command with `--device cuda`."""
+
+    def run(self, *flags, status=0):
+        (self.folder / "counts.txt").unlink(missing_ok=True)
+        device = [] if "--device" in flags else ["--device", "cuda"]
+        return super().run(*flags, *device, status=status)
+
+    def use_standin(self):
+        subprocess.run([ROOT / "tests/cuda/standin/build", STANDIN], check=True)
+        self.variables |= {"LD_LIBRARY_PATH": str(STANDIN), "STANDIN_COUNTS": "counts.txt"}
+
+    def counts(self):
+        """What the stand-in did during the last command."""
+        counts = Counter()
+        for line in (self.folder / "counts.txt").read_text().splitlines():
+            counts[line.split()[0]] += int(line.split()[1])
+        return counts
+
+
+@pytest.fixture
+def gpu(press):
+    """On a real GPU if `REAL_GPU` is set."""
+    on_gpu = GpuPress(press.folder)
+    if "REAL_GPU" not in os.environ:
+        on_gpu.use_standin()
+    return on_gpu
+
+
+@pytest.fixture
+def standin(gpu):
+    if "REAL_GPU" in os.environ:
+        pytest.skip("it needs what only the stand-in counts or has")
+    return gpu
 
 
 @pytest.fixture

@@ -104,7 +104,8 @@ def test_queries_keys_and_values_share_a_kernel(press):
 @pytest.mark.parametrize("has_avx512", [False, True])
 def test_large_linear_layers_are_right_on_either_kind_of_cpu(press, has_avx512):
     model = Block(384).eval()
-    assert operators(press.save(model, images(5, 384)).compress(MIXED))["prim::If"] == 2
+    found = operators(press.save(model, images(5, 384)).compress(MIXED))
+    assert found["mkldnn::_is_mkldnn_bf16_supported"] == 2
     (press.folder / "out.pt").replace(press.folder / "model.pt")
     question, answer = rb"ops\.mkldnn\._is_mkldnn_bf16_supported\(\)", str(has_avx512).encode()
     press.edit_archive(
@@ -195,3 +196,18 @@ def test_a_shared_layer_keeps_each_of_its_norms(press):
     x = torch.randn(4, 8, 5, 5)
     result = press.save(model, images(8, 5, 5)).compress(MIXED)
     assert integer_kernels(result) == 2 and decibels(result(x), model(x)) > 30
+
+
+@pytest.mark.parametrize("width", [128, 384])
+@pytest.mark.parametrize("activation", [nn.ReLU, nn.SiLU])
+def test_on_arm_linear_kernels_write_floats(press, width, activation):
+    model = nn.Sequential(nn.Linear(width, width), activation(), nn.Linear(width, 8)).eval()
+    on_x86 = press.save(model, images(width)).compress(MIXED)
+    (press.folder / "out.pt").replace(press.folder / "model.pt")
+    question = rb"ops\.mkldnn\._is_mkldnn_acl_supported\(\)"
+    press.edit_archive(
+        lambda name, text: re.sub(question, b"True", text) if name.endswith(".py") else text
+    )
+    on_arm = torch.jit.load(press.folder / "model.pt")
+    assert "aten::div_" in operators(on_arm)
+    assert_close(on_arm, on_x86, images(width), 45)

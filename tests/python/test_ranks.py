@@ -37,7 +37,8 @@ SGD = {"type": "SGD", "base_lr": 0.02}
 
 def together(press, *flags):
     command = [*MPIRUN, BINARY, *map(str, flags)]
-    return subprocess.run(command, cwd=press.folder, text=True, capture_output=True, timeout=120)
+    options = {"cwd": press.folder, "env": os.environ | press.variables, "timeout": 120}
+    return subprocess.run(command, text=True, capture_output=True, **options)
 
 
 def training(press, compression, epochs, **root):
@@ -117,3 +118,10 @@ def test_ranks_share_out_a_sweep(press, model):
     assert sorted(re.findall(r"point (\d) of 3", done.stderr)) == ["1", "2", "3"]
     points = json.loads((press.folder / "sweep/results.json").read_text())["points"]
     assert [point["error"] for point in points] == [None] * 3
+
+
+def test_each_rank_takes_its_own_gpu(standin, model):
+    standin.variables["STANDIN_DEVICES"] = "2"
+    done = together(standin, *training(standin, INT8, 1), "--device", "cuda", "-o", "out.pt")
+    assert done.returncode == 0, done.stderr
+    assert min(standin.counts()[gpu] for gpu in ("cuda:0", "cuda:1")) > 100

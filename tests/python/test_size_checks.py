@@ -6,7 +6,7 @@ from collections import namedtuple
 
 import pytest
 import torch
-from checks import INT8, assert_close, decibels, images, integer_kernels, operators
+from checks import INT8, assert_close, checks_of_sizes, decibels, images, integer_kernels, operators
 from safetensors.torch import save_file
 from torch import nn
 from torch.export import Dim, export
@@ -151,7 +151,7 @@ def test_checks_cost_little_and_leave_compression_alone(press):
         found.append((integer_kernels(result), press.report["after"]["parameters"]))
         assert (answer(result, torch.randn(2, 6, 8)) is None) == (not flags)
         assert (answer(result, torch.randn(2, 10, 8)) is None) == (not flags)
-        assert operators(result)["prim::RaiseException"] <= (0 if flags else 5)
+        assert checks_of_sizes(result) <= (0 if flags else 5)
     assert found[0] == found[1]
     assert found[0][0] == 2 and found[0][1] < press.report["before"]["parameters"]
 
@@ -293,7 +293,7 @@ def test_a_rewrite_for_one_rank_is_checked(press, case, form):
 def test_one_check_of_the_rank_serves_a_whole_network(press):
     blocks = [(nn.Linear(8, 8), nn.BatchNorm1d(8), nn.ReLU()) for _ in range(4)]
     result = press.save(with_statistics(*sum(blocks, ())), images(8)).compress(INT8)
-    assert (operators(result)["prim::RaiseException"], integer_kernels(result)) == (1, 4)
+    assert (checks_of_sizes(result), integer_kernels(result)) == (1, 4)
 
 
 class OwnKernel(nn.Module):
