@@ -1,4 +1,5 @@
-//! An HTTP service around a compressed model. It needs `tch`, and nothing of tchpress.
+//! An HTTP service around a compressed model. It needs `tch`, and for the `native` export the crate
+//! `tchpress-kernels`.
 //!
 //!     cargo run --release --example service -- model.int8.pt 127.0.0.1:8080
 //!     cargo run --release --example service -- model.cuda.pt 127.0.0.1:8080 cuda
@@ -35,6 +36,8 @@ struct Service {
 
 impl Service {
     fn load(path: impl AsRef<Path>, device: Device) -> Result<Self, TchError> {
+        // Only a `native` export needs this.
+        tchpress_kernels::register();
         // Weights are unpacked for the device as the file is loaded, so `to` would come too late.
         let model = CModule::load_on_device(path, device)?;
         Ok(Self { model, device, turns: Arc::new(Semaphore::new(CALLS_AT_ONCE)) })
@@ -93,16 +96,18 @@ async fn main() -> Result<(), Box<dyn std::error::Error>> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use tchpress::{Config, Dataset, Model, Session};
+    use tchpress::{Config, Dataset, Export, Model, Session};
 
-    #[test]
-    fn concurrent_requests_get_the_answers_of_calls_alone() -> Result<(), Box<dyn std::error::Error>>
-    {
+    #[rstest::rstest]
+    fn concurrent_requests_get_the_answers_of_calls_alone(
+        #[values(Export::Cpu, Export::Native)] export: Export,
+    ) -> Result<(), Box<dyn std::error::Error>> {
         let (file, data) =
             (tempfile::NamedTempFile::new()?, "assets/fashion-mnist/calibration.safetensors");
         let model = Model::load("assets/fashion-mnist/model.pt", Device::Cpu)?;
         Session::builder(&model, &Config::recipe("int8-fast")?)
             .calibration(Dataset::open(data)?)
+            .export(export)
             .build()?
             .finish()?
             .save(&file)?;

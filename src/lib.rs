@@ -36,6 +36,7 @@ mod limits;
 mod metrics;
 mod model;
 mod ops;
+mod optimize;
 mod plan;
 mod prepared;
 mod ranks;
@@ -75,4 +76,5 @@ pub use weights::Fragment;
 #[cfg(doctest)]
 #[doc = include_str!("../docs/library.md")]
 #[doc = include_str!("../docs/serving.md")]
+#[doc = include_str!("../docs/native.md")]
 struct ManualExamples;

@@ -9,7 +9,7 @@ use std::process::Command;
 use syn::{Attribute, Fields, ImplItem, Item, TraitItem, Type, UseTree, Visibility};
 
 /// Every module, each after those that it may import. Those in one string may import each other.
-const ROOMS: [&str; 27] = [
+const ROOMS: [&str; 28] = [
     "error limits",
     "json scratch",
     "libtorch",
@@ -28,6 +28,7 @@ const ROOMS: [&str; 27] = [
     "search",
     "algorithms",
     "export",
+    "optimize",
     "config",
     "model",
     "evaluation",

@@ -1,6 +1,7 @@
 //! One config applied to a prepared model: its graph, and the algorithms that change it.
 
 mod budget;
+mod exporting;
 mod repair;
 mod restore;
 mod transforms;
@@ -8,22 +9,18 @@ mod transforms;
 pub(crate) use restore::Restorer;
 pub(crate) use transforms::surviving_metadata;
 
-use crate::algorithms::{Algorithm, constraints, halve_weights};
+use crate::algorithms::{Algorithm, constraints};
 use crate::calibration::Context;
 use crate::config::Config;
 use crate::error::Result;
-use crate::export::{self, Artifact};
 use crate::graph::{Graph, Node};
-use crate::import::{EXAMPLE_BATCH_SIZE, narrow_weights, record_examples};
+use crate::import::{EXAMPLE_BATCH_SIZE, record_examples};
 use crate::libtorch::{AllocatorMode, Value, release_spare_memory};
 use crate::plan::TrainingLength;
 use crate::prepared::Prepared;
 use crate::rewrite::{DropActivationQuantizers, rewrite};
 use crate::runtime::Hooks;
-use crate::summary::Evaluation;
 use crate::targets::Target;
-use crate::targets::lowering::LoweringOptions;
-use tch::Device;
 
 pub(crate) struct Candidate {
     pub prepared: Prepared,
@@ -155,47 +152,5 @@ impl Candidate {
             EXAMPLE_BATCH_SIZE,
         )?;
         Ok(graph)
-    }
-
-    /// Simplifies a stripped graph, writes it, and scores the file.
-    fn export_and_score(&self, graph: &mut Graph) -> Result<Evaluation> {
-        self.simplify(graph)?;
-        self.halve_weights(graph)?;
-        let file = self.export(&self.on_export_device(graph)?)?.file;
-        self.prepared.score(&file.load(self.export_device())?)
-    }
-
-    /// Where the file is verified, scored and timed.
-    pub fn export_device(&self) -> Device {
-        if self.settings.target.follows_device() { self.prepared.device } else { Device::Cpu }
-    }
-
-    pub fn on_export_device(&self, graph: &Graph) -> Result<Graph> {
-        let mut moved = graph.clone();
-        moved.move_to(self.export_device())?;
-        Ok(moved)
-    }
-
-    /// `graph` is simplified, and lies on the export's device.
-    pub fn export(&self, graph: &Graph) -> Result<Artifact> {
-        let Prepared { method, feeds, scratch, .. } = &self.prepared;
-        let options = LoweringOptions { calibration: Some((method.body, feeds.example()?)) };
-        export::build(graph, self.settings.target, &options, scratch)
-    }
-
-    pub fn halves_weights(&self) -> bool {
-        let Settings { config, target, .. } = &self.settings;
-        target.is_for_gpu() || config.sections().iter().any(|section| section.halves_weights)
-    }
-
-    /// If the export is to. No simulation includes this.
-    pub fn halve_weights(&self, graph: &mut Graph) -> Result<()> {
-        if self.halves_weights() { halve_weights(graph) } else { Ok(()) }
-    }
-
-    /// Makes a stripped graph ready to export.
-    pub fn simplify(&self, graph: &mut Graph) -> Result<()> {
-        export::simplify(graph)?;
-        self.prepared.narrow_kind.map_or(Ok(()), |kind| narrow_weights(graph, kind))
     }
 }

@@ -88,7 +88,7 @@ pub struct Sweep {
     #[arg(long, value_name = "PATH")]
     pub val: PathBuf,
     /// What the results compute with
-    #[arg(long, value_name = "cpu|cuda|portable|fake-quantize", default_value = "cpu")]
+    #[arg(long, value_name = "cpu|native|cuda|portable|fake-quantize", default_value = "cpu")]
     pub export: Export,
     #[command(flatten)]
     pub work: WorkFlags,
@@ -108,6 +108,9 @@ pub struct WorkFlags {
     pub max_drop: Option<f64>,
     #[command(flatten)]
     pub scoring: ScoringFlags,
+    /// Give zeros at the padded positions of outputs that have a row for each token, and do not compute them
+    #[arg(long)]
+    pub skip_padding: bool,
     /// Leave a method out of the result (repeatable)
     #[arg(long, value_name = "NAME")]
     pub drop_method: Vec<String>,
@@ -193,7 +196,7 @@ pub struct PlanFlags {
     #[command(flatten)]
     pub inputs: InputFlags,
     /// What the result computes with
-    #[arg(long, value_name = "cpu|cuda|portable|fake-quantize", default_value = "cpu")]
+    #[arg(long, value_name = "cpu|native|cuda|portable|fake-quantize", default_value = "cpu")]
     pub export: Export,
 }
 

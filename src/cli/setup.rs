@@ -43,6 +43,7 @@ impl WorkFlags {
             .with(self.scoring.metric.clone(), SessionBuilder::metric)
             .with(self.scoring.output.as_deref(), SessionBuilder::output)
             .with(self.max_drop, SessionBuilder::max_drop)
+            .with(self.skip_padding.then_some(()), |builder, ()| builder.skip_padding())
             .with(self.memory, SessionBuilder::memory)
     }
 
@@ -67,7 +68,7 @@ impl WorkFlags {
             "--epochs": self.epochs, "--max-drop": self.max_drop, "--batch-size": self.batch_size, "--seed": self.seed,
             "--metric": self.scoring.metric.as_ref().map(|metric| metric.name()), "--output": self.scoring.output,
             "--method": self.run.method, "--drop-method": self.drop_method, "--arg": self.run.arg,
-            "--any-size": self.run.any_size.then_some(true),
+            "--any-size": self.run.any_size.then_some(true), "--skip-padding": self.skip_padding.then_some(true),
             "--resize": resize, "--crop": crop, "--mean": mean, "--std": std,
             "--max-length": max_length, "--text-column": text_column, "--label-column": label_column,
         })

@@ -46,7 +46,7 @@ impl Feed {
         }
     }
 
-    pub(super) fn on(self, device: Device) -> Self {
+    pub fn on(self, device: Device) -> Self {
         Self { device, ..self }
     }
 

@@ -36,8 +36,10 @@ pub(crate) fn simplify(graph: &mut Graph) -> Result<()> {
     fold_norms(graph)
 }
 
+/// The file embeds `stripped`, and runs `optimized`, which has the same weights.
 pub(crate) fn build(
     stripped: &Graph,
+    optimized: &Graph,
     target: &'static dyn Target,
     options: &LoweringOptions,
     scratch: &Scratch,
@@ -48,7 +50,7 @@ pub(crate) fn build(
         .map(|id| Ok((id, store.bytes_of(&stripped.weight(id).encoding)?)))
         .collect::<Result<_>>()?;
     let listing = stripped.to_json(&mut |fragment| store.list(fragment))?;
-    let lowered = Lowered::new(stripped, target, options)?;
+    let lowered = Lowered::new(optimized, target, options)?;
     let mut source =
         emit::emit(&lowered.without_probes()?, store, target.follows_device(), Destination::File)?;
     source.extra_files.insert(GRAPH_FILE.to_owned(), listing.as_bytes().into());

@@ -63,7 +63,9 @@ impl Graph {
             (Kind::Pack, _, []) => outputs == 1,
             (Kind::Unpack, _, []) => inputs == 1,
             (Kind::ToList, _, []) => (inputs, outputs) == (3, 1),
-            (Kind::FakeQuantize, _, []) => (inputs, outputs) == (2, 1),
+            (Kind::FakeQuantize, _, []) => {
+                (inputs, outputs) == (3, 1) && node.token_codes().is_some()
+            }
             (Kind::Quantize | Kind::Dequantize, _, []) => (inputs, outputs) == (4, 1),
             _ => false,
         };

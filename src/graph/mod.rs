@@ -341,6 +341,11 @@ impl Graph {
         self.dag[node].block
     }
 
+    /// The branch or loop that `node` lies in, unless that is a method's body.
+    pub fn owner_of(&self, node: NodeId) -> Option<NodeId> {
+        self.blocks[self.block_of(node).0].owner
+    }
+
     /// `node` if it lies in `block`, or else the branch or loop there that holds it.
     pub fn enclosing(&self, mut node: NodeId, block: BlockId) -> Option<NodeId> {
         while self.block_of(node) != block {

@@ -4,7 +4,7 @@ use super::BlockId;
 use crate::error::{Error, Result};
 use crate::libtorch::{Literal, Type};
 use crate::ops::{Kind, Op, ROUND_TOKENS};
-use crate::weights::Encoding;
+use crate::weights::{Encoding, TokenCodes};
 
 const UNNAMED: &str = "constant_";
 
@@ -209,6 +209,8 @@ pub(crate) enum Purpose {
     OutlierProduct,
     /// Adds that product to the layer's output.
     OutlierSum,
+    /// A branch that packs a tensor's real tokens or spreads them out, or else gives it as it is.
+    Packing,
     /// Marks a value for verification.
     Probe,
 }
@@ -217,7 +219,7 @@ impl Purpose {
     /// How the name of such a node ends, after that of its layer.
     pub fn suffix(self) -> &'static str {
         match self {
-            Self::Model | Self::Probe => "",
+            Self::Model | Self::Packing | Self::Probe => "",
             Self::InputScaling => "/scaling",
             Self::InputShift => "/shift",
             Self::TokenScaling => "/token_scaling",
@@ -304,6 +306,13 @@ impl Node {
     /// Whether it is a quantizer that gives each token a scale of its own.
     pub fn rounds_tokens(&self) -> bool {
         self.op.full_name() == ROUND_TOKENS
+    }
+
+    /// Nothing unless it rounds tokens.
+    pub fn token_codes(&self) -> Option<TokenCodes> {
+        let [_, max_code, is_symmetric] = &self.inputs[..] else { return None };
+        let max_code = max_code.literal()?.as_int().filter(|_| self.rounds_tokens())?;
+        Some(TokenCodes { max_code, is_symmetric: is_symmetric.literal()?.as_bool()? })
     }
 
     /// Whether it may go once nothing reads its outputs.

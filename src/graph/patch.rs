@@ -162,11 +162,23 @@ impl Patch {
 
     /// Gives a value of this patch the example that a run would record.
     pub fn describe(&mut self, value: &Operand, example: Option<&Example>) {
-        let Some(port) = value.value() else { return };
-        let index = port.node.index().checked_sub(self.first_node);
-        if let Some(NewNode { node, .. }) = index.and_then(|index| self.nodes.get_mut(index)) {
-            node.outputs[port.index].example = example.cloned();
+        if let Some((node, index)) = self.maker_of(value) {
+            node.outputs[index].example = example.cloned();
         }
+    }
+
+    /// For the node of this patch that gives `value`.
+    pub fn set_purpose(&mut self, value: &Operand, purpose: Purpose) {
+        if let Some((node, _)) = self.maker_of(value) {
+            node.purpose = purpose;
+        }
+    }
+
+    /// The new node that gives `value`, and which of its outputs that is.
+    fn maker_of(&mut self, value: &Operand) -> Option<(&mut Node, usize)> {
+        let port = value.value()?;
+        let added = self.nodes.get_mut(port.node.index().checked_sub(self.first_node)?)?;
+        Some((&mut added.node, port.index))
     }
 
     pub fn add_weight(&mut self, weight: Weight) -> Operand {

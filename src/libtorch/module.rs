@@ -66,6 +66,7 @@ pub(crate) struct Module {
 
 impl Module {
     pub fn load(file: &File, device: Device) -> Result<Self> {
+        tchpress_kernels::register();
         let size = file.metadata().map_err(|error| Error::Torch(error.to_string()))?.len();
         let request = [
             i64::from(file.as_raw_fd()).into(),

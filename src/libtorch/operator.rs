@@ -51,6 +51,7 @@ pub(crate) struct Operator {
 
 impl Operator {
     pub fn find(name: &str, overload: &str) -> Result<Self> {
+        tchpress_kernels::register();
         let found = Value::tuple([name.into(), overload.into()]).send(ffi::tp_find_operator)?;
         let [address, arguments, results, variadic, random] = found.fields()?;
         Ok(Self {

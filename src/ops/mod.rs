@@ -16,8 +16,8 @@ use crate::libtorch::{Argument, Operator, Type, Value};
 use std::collections::HashMap;
 use std::sync::{Arc, LazyLock, Mutex, PoisonError};
 
-/// Takes a tensor and the largest code. It rounds each row along the last axis with a scale of its
-/// own, which takes the row's largest magnitude to that code.
+/// Takes a tensor, the largest code, and whether the codes are symmetric. It rounds each row along the
+/// last axis with a scale of its own.
 pub(crate) const ROUND_TOKENS: &str = "tchpress::round_tokens";
 
 /// An operator: its schema from libtorch and its meaning from the table. Cheap to clone.

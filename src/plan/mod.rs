@@ -3,6 +3,7 @@
 
 mod float_type;
 mod layers;
+mod optimization;
 mod reason;
 mod stored_as;
 mod training_length;
@@ -12,6 +13,7 @@ pub(crate) use float_type::{BFloat16Reason, FloatType};
 pub(crate) use layers::{
     ClusterReport, Decision, KernelUse, LayerChange, LayerReport, Plan, QuantizerReport,
 };
+pub(crate) use optimization::Optimization;
 pub(crate) use reason::{Exclusion, Reason};
 pub(crate) use stored_as::{Numbers, StoredAs};
 pub(crate) use training_length::TrainingLength;

@@ -12,12 +12,14 @@ use crate::calibration::{Cache, MemoryBudget};
 use crate::data::{Feed, InputSpec};
 use crate::error::{Error, Result};
 use crate::evaluation::Evaluator;
-use crate::export::Comparison;
-use crate::graph::{Graph, Method};
+use crate::export::{self, Comparison};
+use crate::graph::{Graph, Method, Node};
 use crate::import::{self, EXAMPLE_BATCH_SIZE};
 use crate::libtorch::{Module, Value};
 use crate::metrics::OutputTraits;
 use crate::model::Model;
+use crate::optimize::zero_padded_outputs;
+use crate::rewrite::{DropActivationQuantizers, rewrite};
 use crate::runtime::{Executor, Hooks};
 use crate::scratch::Scratch;
 use crate::summary::Reporter;
@@ -63,6 +65,8 @@ pub(crate) struct Setup {
     pub progress: Reporter,
     pub memory: Option<u64>,
     pub scratch: Scratch,
+    /// Padded rows of the outputs are to be zero.
+    pub zeroes_padding: bool,
 }
 
 /// What a candidate asks of the preparation. Candidates with equal needs can share one.
@@ -94,7 +98,7 @@ impl Prepared {
     }
 
     fn import(model: &Model, setup: Setup, needs: Needs, will_export: bool) -> Result<Self> {
-        let Setup { datasets, evaluator, seed, progress, memory, scratch } = setup;
+        let Setup { datasets, evaluator, seed, progress, memory, scratch, zeroes_padding } = setup;
         let mut graph = model.graph()?.clone();
         let method = graph.method(&model.signature()?.name)?.clone();
         let has_batch_size = datasets.batch_size.is_some();
@@ -105,6 +109,11 @@ impl Prepared {
         if will_export {
             model.tell_fixed_axes();
             require_faithful(model, &graph, &method, feeds.example()?)?;
+        }
+        let mut original = model.module.copy()?;
+        if zeroes_padding {
+            original =
+                with_zeroed_padding(&mut graph, &method, feeds.example()?)?.unwrap_or(original);
         }
         let narrow_kind = if needs.widens { import::widen(&mut graph)? } else { None };
 
@@ -118,7 +127,7 @@ impl Prepared {
         }
         let limit = memory.unwrap_or_else(|| MemoryBudget::default_limit(model.file_bytes));
         Ok(Self {
-            original: model.module.copy()?,
+            original,
             name: model.name.clone(),
             path: model.path.clone(),
             file_bytes: model.file_bytes,
@@ -182,6 +191,25 @@ impl Prepared {
             ..*self
         })
     }
+}
+
+/// Changes the graph, and returns a module to score and time results against in the original's place.
+fn with_zeroed_padding(graph: &mut Graph, method: &Method, feed: &Feed) -> Result<Option<Module>> {
+    if !zero_padded_outputs(graph, method.body, feed)? {
+        tracing::warn!(
+            "--skip-padding has no effect, as no mask was found under which the outputs depend only on the real tokens"
+        );
+        return Ok(None);
+    }
+    module_of(graph, feed.device()).map(Some)
+}
+
+/// A module that stands in for the original.
+fn module_of(graph: &Graph, device: Device) -> Result<Module> {
+    let mut graph = graph.clone();
+    graph.move_to(device)?;
+    rewrite(&mut graph, &[&DropActivationQuantizers(&Node::rounds_tokens)])?;
+    export::runnable(&graph, device)
 }
 
 /// Everything later is judged against the imported graph, so it must equal the model.

@@ -5,10 +5,7 @@ use crate::calibration::Reservation;
 use crate::data::{Batch, Feed};
 use crate::error::Result;
 use crate::evaluation::LoadedMethod;
-use crate::export;
-use crate::graph::Node;
 use crate::libtorch::{Module, Value};
-use crate::rewrite::{DropActivationQuantizers, rewrite};
 use crate::summary::Evaluation;
 use crate::weights::byte_size;
 use std::collections::HashMap;
@@ -44,10 +41,7 @@ impl Prepared {
         if device != Device::Cpu || self.original.device == device {
             return self.original.copy();
         }
-        let mut graph = self.reference.clone();
-        graph.move_to(device)?;
-        rewrite(&mut graph, &[&DropActivationQuantizers(&Node::rounds_tokens)])?;
-        export::runnable(&graph, device)
+        super::module_of(&self.reference, device)
     }
 
     pub fn score(&self, export: &Module) -> Result<Evaluation> {

@@ -5,7 +5,7 @@ use crate::error::{Error, Result};
 use crate::graph::{BlockId, Graph, InPort, Layer, NodeId, Operand, OutPort, WeightId};
 use crate::libtorch::{Literal, Value};
 use crate::ops::Kind;
-use crate::weights::{fresh_copy, round_tokens};
+use crate::weights::fresh_copy;
 use std::collections::HashMap;
 use tch::{Device, Tensor};
 
@@ -269,10 +269,9 @@ impl<'a> Executor<'a> {
         let outputs = match (node.kind(), node.op.schema()) {
             (_, Some(schema)) => schema.call(inputs),
             (Kind::Pack, _) => Value::container(&node.outputs[0].ty, inputs).map(|all| vec![all]),
-            (Kind::FakeQuantize, _) => inputs[0]
-                .tensor()
-                .and_then(|tokens| round_tokens(&tokens, inputs[1].int()?))
-                .map(|rounded| vec![(&rounded).into()]),
+            (Kind::FakeQuantize, _) if let Some(codes) = node.token_codes() => {
+                inputs[0].tensor().and_then(|tokens| Ok(vec![(&codes.round(&tokens)?).into()]))
+            }
             (Kind::Unpack, _) => inputs[0].items(),
             (Kind::ToList, _) => inputs[0]
                 .tensor()

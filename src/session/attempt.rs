@@ -6,12 +6,15 @@ use crate::export::{Artifact, Verifier};
 use crate::graph::Graph;
 use crate::libtorch::{Module, WithoutTf32, release_spare_memory};
 use crate::metrics::Quality;
+use crate::plan::Optimization;
+use crate::runtime::{Executor, Hooks};
 use crate::summary::{Evaluation, ScoredOn, Verification};
 
 /// A graph, its verified file, and that file's scores.
 pub(super) struct Attempt {
     pub stripped: Graph,
     pub artifact: Artifact,
+    pub optimizations: Vec<Optimization>,
     pub verification: Verification,
     pub exported: Module,
     pub evaluation: Evaluation,
@@ -49,17 +52,33 @@ impl Attempt {
             verifier(simplified, prepared.device, simulate.take()).verify_graph()?;
         }
         candidate.halve_weights(&mut stripped)?;
-        let moved = candidate.on_export_device(&stripped)?;
-        let artifact = progress.step("exporting", || candidate.export(&moved))?;
+        let exportable = progress.step("optimizing", || candidate.exportable(&stripped))?;
+        let artifact = progress.step("exporting", || candidate.export(&exportable))?;
         release_spare_memory();
 
+        // The optimized graph is held to the one that it was made from, if nothing earlier is left.
+        let hooks = Hooks::default();
+        let unoptimized = |arguments| {
+            Executor::new(&exportable.stripped, prepared.method.body, device, &hooks).run(arguments)
+        };
+        if !exportable.optimizations.is_empty() {
+            simulate.get_or_insert(&unoptimized);
+        }
         let (verification, exported) = progress.step("verifying", || {
-            verifier(&moved, device, simulate).verify(&artifact.file, &artifact.lowered)
+            verifier(&exportable.optimized, device, simulate)
+                .verify(&artifact.file, &artifact.lowered)
         })?;
         drop(exact);
         tracing::debug!("{verification}");
         let evaluation = scores.map_or_else(|| prepared.score(&exported), Ok)?;
-        Ok(Self { stripped, artifact, verification, exported, evaluation })
+        Ok(Self {
+            stripped,
+            artifact,
+            optimizations: exportable.optimizations,
+            verification,
+            exported,
+            evaluation,
+        })
     }
 
     /// Whether more precision could help. Made-up inputs say too little, and sums that overflow have

@@ -95,6 +95,12 @@ impl<'a> SessionBuilder<'a> {
         Self { export, ..self }
     }
 
+    /// Has the result give zeros at the padded positions of each output that has a row for each token,
+    /// so that it need not compute them. Where no output depends on padding, it is always skipped.
+    pub fn skip_padding(self) -> Self {
+        self.changed(|builder| builder.setup.zeroes_padding = true)
+    }
+
     /// What to score by; by default what fits the output and the labels.
     pub fn metric(mut self, metric: Metric) -> Self {
         self.setup.evaluator.metric = Some(metric);

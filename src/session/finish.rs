@@ -69,7 +69,8 @@ impl Compressed {
             repair = Some(repaired.repair);
             attempt = Attempt::new(candidate, repaired.graph, Some(repaired.evaluation))?;
         }
-        let Attempt { stripped, artifact, verification, exported, mut evaluation } = attempt;
+        let Attempt { stripped, artifact, optimizations, verification, exported, mut evaluation } =
+            attempt;
         let Artifact { file, lowered, weight_bytes } = artifact;
 
         let example = prepared.feeds.example()?;
@@ -121,6 +122,7 @@ impl Compressed {
             is_slower,
             scored_on,
             evaluation,
+            optimizations,
             verification,
             training: record.history,
             fitted_start: record.fitted_start,

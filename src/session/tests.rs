@@ -9,11 +9,17 @@ use tch::Device;
 
 fn model_of(graph: &Graph) -> Model {
     let file = tempfile::NamedTempFile::new().unwrap();
-    export::build(graph, Export::Portable.target(), &Default::default(), &Default::default())
-        .unwrap()
-        .file
-        .save(file.path())
-        .unwrap();
+    export::build(
+        graph,
+        graph,
+        Export::Portable.target(),
+        &Default::default(),
+        &Default::default(),
+    )
+    .unwrap()
+    .file
+    .save(file.path())
+    .unwrap();
     Model::load(&file, Device::Cpu).unwrap()
 }
 
@@ -31,7 +37,7 @@ let builder = Session::builder(&model, &Config::recipe("int8").unwrap());
 
         let mut stripped = candidate.stripped().unwrap();
         export::simplify(&mut stripped).unwrap();
-        let module = export::build(&stripped, Export::Cpu.target(), &Default::default(), &Default::default()).unwrap().file.load(tch::Device::Cpu).unwrap();
+        let module = export::build(&stripped, &stripped, Export::Cpu.target(), &Default::default(), &Default::default()).unwrap().file.load(tch::Device::Cpu).unwrap();
         let exported = module.call("forward", vec![(&x).into()]).unwrap().tensor().unwrap();
         prop_assert!(decibels(&exported, &simulated) > 35.0);
         prop_assert!(decibels(&exported, &run(&graph, &x)) > 20.0);

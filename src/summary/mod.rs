@@ -22,7 +22,7 @@ pub(crate) use sweep::{Outcome, SweepRow, SweepTable};
 use crate::data::InputSpec;
 use crate::libtorch::{Signature, device_name};
 use crate::metrics::{Latency, Verdict};
-use crate::plan::{FloatType, Plan, Reason};
+use crate::plan::{FloatType, Optimization, Plan, Reason};
 use serde::Serialize;
 use tch::Device;
 
@@ -45,6 +45,7 @@ pub struct Summary {
     #[serde(flatten)]
     pub(crate) scored_on: ScoredOn,
     pub(crate) evaluation: Evaluation,
+    pub(crate) optimizations: Vec<Optimization>,
     pub(crate) verification: Verification,
     pub(crate) training: Vec<EpochReport>,
     pub(crate) fitted_start: Option<FittedStart>,

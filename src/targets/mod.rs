@@ -6,6 +6,7 @@ mod cuda;
 mod fake_quantize;
 mod fusion;
 pub(crate) mod lowering;
+mod native;
 mod portable;
 
 pub(crate) use fusion::{FusedChain, Fusion};
@@ -29,10 +30,14 @@ pub enum Export {
     FakeQuantize,
     /// 16-bit floats and integer kernels for a GPU. It also runs on a CPU.
     Cuda,
+    /// Like [`Self::Cpu`], with the faster kernels of the crate `tchpress-kernels`, which a program
+    /// must register before it loads the file.
+    Native,
 }
 
 impl Export {
-    const ALL: [Self; 4] = [Self::Cpu, Self::Portable, Self::FakeQuantize, Self::Cuda];
+    const ALL: [Self; 5] =
+        [Self::Cpu, Self::Portable, Self::FakeQuantize, Self::Cuda, Self::Native];
 
     pub(crate) fn target(self) -> &'static dyn Target {
         match self {
@@ -40,6 +45,7 @@ impl Export {
             Self::Portable => &portable::Portable,
             Self::FakeQuantize => &fake_quantize::FakeQuantize,
             Self::Cuda => &cuda::Cuda,
+            Self::Native => &native::Native,
         }
     }
 
@@ -69,6 +75,12 @@ pub(crate) trait Target: Sync {
 
     /// Such a target stores its float weights in 16 bits, and computes in 16 bits.
     fn is_for_gpu(&self) -> bool {
+        false
+    }
+
+    /// Whether its files gain by computing only the real tokens of a batch, which takes branches and
+    /// sizes that depend on the mask.
+    fn skips_padding(&self) -> bool {
         false
     }
 
@@ -123,7 +135,7 @@ pub(crate) enum InputScales {
     /// One for the whole input, from the calibration data.
     Calibrated,
     /// One for each token, which the kernel finds as it runs.
-    PerToken,
+    PerToken { is_symmetric: bool },
 }
 
 /// The weight codes with which a kernel's sums cannot overflow.

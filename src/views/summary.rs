@@ -1,7 +1,7 @@
 //! The closing table of a run.
 
 use super::text::{bytes, count, decibels, latency, percent, printable, table};
-use crate::plan::{BFloat16Reason, FloatType, Numbers, Restored};
+use crate::plan::{BFloat16Reason, FloatType, Numbers, Optimization, Restored};
 use crate::summary::{Budget, LeftFloat, Repair, ScoredOn, Summary, Verification};
 use std::fmt;
 
@@ -52,6 +52,10 @@ impl Summary {
         }
         write!(f, "{}", self.left_float)?;
         self.write_float_type(f)?;
+        if !self.optimizations.is_empty() {
+            let all: Vec<&str> = self.optimizations.iter().copied().map(in_words).collect();
+            writeln!(f, "To do less work, it {}.", all.join(", and "))?;
+        }
         if let Some(Budget { max_drop, drop, restored }) = &self.budget {
             writeln!(
                 f,
@@ -162,6 +166,15 @@ impl Summary {
             fidelity.map(|[label, figure, remark]| (label, [String::new(), figure, remark])),
         );
         rows.into_iter().map(|(label, cells)| [label].into_iter().chain(cells).collect()).collect()
+    }
+}
+
+fn in_words(optimization: Optimization) -> &'static str {
+    match optimization {
+        Optimization::FusedGelu => "fuses GELU",
+        Optimization::FusedAttention => "fuses attention",
+        Optimization::MovedSelection => "runs its last layers only on the tokens that are read",
+        Optimization::SkippedPadding => "skips padding",
     }
 }
 

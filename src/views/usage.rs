@@ -4,6 +4,7 @@ use super::text::printable;
 use crate::data::InputSpec;
 use crate::libtorch::{Literal, Signature, Type};
 use crate::summary::Summary;
+use crate::targets::Export;
 use std::path::Path;
 
 impl Summary {
@@ -12,6 +13,10 @@ impl Summary {
         let mut lines = code(&self.signature, &self.example, path);
         if self.float_type.is_some() {
             lines = on_gpu(&lines, path);
+        }
+        if self.export == Export::Native.label() {
+            let register = "tchpress_kernels::register(); // once; from the crate tchpress-kernels";
+            lines.insert(0, register.to_owned());
         }
         let lines: Vec<String> =
             lines.iter().map(|line| format!("    {}", printable(line))).collect();

@@ -17,4 +17,4 @@ pub(crate) use quantized::Quantized;
 pub(crate) use tensors::{
     TensorIdentity, along, byte_size, fresh_copy, is_finite, memory_order, select, straight_through,
 };
-pub(crate) use tokens::{LEAST_TOKEN_SCALE, round_tokens, token_scales};
+pub(crate) use tokens::{LEAST_TOKEN_SCALE, TokenCodes};

@@ -166,7 +166,7 @@ impl Quantization {
         };
         let mut layers: Vec<RoundedLayer> =
             layers.iter().filter_map(|layer| self.rounded_layer(graph, layer)).collect();
-        let is_calibrated = |layer: &&Layer| !scales_tokens(context, layer);
+        let is_calibrated = |layer: &&Layer| token_symmetry(context, layer).is_none();
         if !equalizer.is_restrained() {
             token_scales::add_after_activations(
                 graph,
@@ -193,9 +193,13 @@ impl Quantization {
     }
 }
 
-/// Whether the layer's kernel finds a scale for each token by itself.
-fn scales_tokens(context: &Context, layer: &Layer) -> bool {
-    context.target.kernel(layer).is_ok_and(|kernel| kernel.input_scales == InputScales::PerToken)
+/// Nothing unless the layer's kernel finds a scale for each token by itself.
+fn token_symmetry(context: &Context, layer: &Layer) -> Option<Symmetry> {
+    match context.target.kernel(layer).ok()?.input_scales {
+        InputScales::Calibrated => None,
+        InputScales::PerToken { is_symmetric: true } => Some(Symmetry::Symmetric),
+        InputScales::PerToken { is_symmetric: false } => Some(Symmetry::Asymmetric),
+    }
 }
 
 fn attach_activations<'a>(
@@ -252,11 +256,14 @@ impl Algorithm for Quantization {
     }
 
     fn place(&mut self, graph: &Graph, context: &Context) -> Result<()> {
-        let layers = self.plan_layers(graph, context)?;
+        let mut layers = self.plan_layers(graph, context)?;
         let options = &self.options;
         let device = self.target;
-        let (by_token, layers): (Vec<_>, Vec<_>) =
-            layers.into_iter().partition(|layer| scales_tokens(context, layer));
+        let by_token = layers
+            .iter()
+            .filter_map(|layer| Some((layer.clone(), token_symmetry(context, layer)?)))
+            .collect();
+        layers.retain(|layer| token_symmetry(context, layer).is_none());
         self.token_quantizers = TokenQuantizer::place(graph, options, by_token);
         self.activations = placement::Placer::place(graph, context, options, device, &layers)?;
 

@@ -8,7 +8,7 @@ use crate::error::Result;
 use crate::graph::{Graph, Layer, Patch};
 use crate::ops::ROUND_TOKENS;
 use crate::runtime::{Hooks, InsertionPoint};
-use crate::weights::round_tokens;
+use crate::weights::TokenCodes;
 
 pub(super) struct TokenQuantizer {
     /// Linear layers that read one value.
@@ -17,11 +17,12 @@ pub(super) struct TokenQuantizer {
 }
 
 impl TokenQuantizer {
-    pub fn place(graph: &Graph, options: &Options, layers: Vec<Layer>) -> Vec<Self> {
+    /// Each layer comes with the symmetry of its kernel's codes.
+    pub fn place(graph: &Graph, options: &Options, layers: Vec<(Layer, Symmetry)>) -> Vec<Self> {
         let mut quantizers: Vec<Self> = Vec::new();
-        for layer in layers {
+        for (layer, mode) in layers {
             let asked = options.format(Role::Activations, &input_names(graph, layer.input()));
-            let format = Format { mode: Symmetry::Symmetric, per_channel: false, ..asked };
+            let format = Format { mode, per_channel: false, ..asked };
             let input = graph.operand(layer.input());
             let can_share = |other: &&mut Self| {
                 let first = &other.layers[0];
@@ -42,13 +43,13 @@ impl TokenQuantizer {
         self.layers.iter().map(|layer| InsertionPoint::Input(layer.input())).collect()
     }
 
-    fn max_code(&self) -> i64 {
-        (1 << (self.format.bits - 1)) - 1
+    fn codes(&self) -> TokenCodes {
+        TokenCodes::new(self.format.bits, self.format.mode == Symmetry::Symmetric)
     }
 
     pub fn attach<'a>(&'a self, hooks: &mut Hooks<'a>) {
         for point in self.points() {
-            hooks.add(point, |tokens| round_tokens(tokens, self.max_code()));
+            hooks.add(point, |tokens| self.codes().round(tokens));
         }
     }
 
@@ -56,8 +57,13 @@ impl TokenQuantizer {
         let first = self.layers[0].input();
         let input = graph.operand(first).clone();
         let mut patch = Patch::before(graph, first.node);
+        let TokenCodes { max_code, is_symmetric } = self.codes();
         let name = InsertionPoint::Input(first).name(graph);
-        let rounded = patch.call_as(name, ROUND_TOKENS, [input.clone(), self.max_code().into()])?;
+        let rounded = patch.call_as(
+            name,
+            ROUND_TOKENS,
+            [input.clone(), max_code.into(), is_symmetric.into()],
+        )?;
         patch.describe(&rounded, graph.example(&input));
         self.layers.iter().for_each(|layer| patch.set_input(layer.input(), rounded.clone()));
         graph.apply(patch)

@@ -12,6 +12,7 @@ use tch::Tensor;
 /// One value in a hundred may fall the other way at a tie.
 const DISCRETE_FLOOR_DB: f64 = 20.0;
 const FLOAT_FLOOR_DB: f64 = 80.0;
+const EXACT_DB: f64 = 120.0;
 const HALF_FLOOR_DB: f64 = 40.0;
 /// A floor that is measured from tipped roundings lies in this range. An output of zeros has 0 dB.
 const TIPPED_FLOORS_DB: RangeInclusive<f64> = 3.0..=40.0;
@@ -66,7 +67,7 @@ impl Comparison {
     }
 
     /// For two computations that made the same choices, and so must give the same sizes.
-    pub(super) fn of_equal_sizes(graph: &Graph) -> Self {
+    pub fn of_equal_sizes(graph: &Graph) -> Self {
         Self { may_vary: false, ..Self::new(graph) }
     }
 
@@ -124,6 +125,11 @@ impl Comparison {
             .values()
             .map(|(noise, _)| noise.decibels())
             .fold(Noise::default().decibels(), f64::min)
+    }
+
+    /// Whether the two differ by no more than the order of `float32`'s sums can explain.
+    pub fn is_exact(&self) -> bool {
+        self.least_decibels() >= EXACT_DB
     }
 
     /// For computations that round alike: the output that is nearest its floor, or an error if one

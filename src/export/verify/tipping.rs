@@ -6,7 +6,6 @@ use crate::libtorch::Literal;
 use crate::ops::Kind;
 use crate::runtime::{Hooks, InsertionPoint};
 use crate::targets::lowering::{chooses, is_activation_quantizer, is_float};
-use crate::weights::token_scales;
 use std::collections::HashSet;
 use tch::Tensor;
 
@@ -27,9 +26,8 @@ pub(super) fn shifting(graph: &Graph, shift: f64) -> Hooks<'_> {
 
 fn shifted(graph: &Graph, quantizer: NodeId, input: &Tensor, shift: f64) -> Result<Tensor> {
     let node = graph.node(quantizer);
-    if node.rounds_tokens() {
-        let max_code = node.inputs[1].literal().and_then(Literal::as_int).unwrap_or(1);
-        return Ok(input.f_add(&token_scales(input, max_code)?.f_mul_scalar(shift)?)?);
+    if let Some(codes) = node.token_codes() {
+        return Ok(input.f_add(&codes.scales(input)?.f_mul_scalar(shift)?)?);
     }
     let scales = node.argument("scale").and_then(|scales| scales.weight());
     let axis = node.literal("axis").and_then(Literal::as_int);

@@ -15,7 +15,7 @@ pub(super) fn refuse_other_devices(graph: &mut Graph) -> Result<()> {
         let node = graph.node(id);
         let mut sources = node.inputs.iter().filter_map(Operand::value);
         let follows = sources.any(|source| after_kernels.contains(&source.node));
-        let is_kernel = node.kind() == Kind::IntegerKernel;
+        let is_kernel = super::is_onednn_kernel(node);
         if is_kernel || follows && node.kind() != Kind::Size {
             after_kernels.insert(id);
         }

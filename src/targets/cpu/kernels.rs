@@ -184,7 +184,7 @@ impl KernelCall {
         let op = match (self.layer.shape.len(), &self.residual) {
             (2, _) => "onednn::qlinear_pointwise",
             (5, _) => "onednn::qconv3d_pointwise",
-            (_, None) => "onednn::qconv2d_pointwise",
+            (_, None) => super::CONVOLUTION,
             (_, Some(_)) => "onednn::qconv2d_pointwise.binary",
         };
         Ok((op, inputs))

@@ -126,7 +126,7 @@ fn convolve(patch: &mut Patch, product: &Node, packed: Operand, width: i64) -> R
         bias.clone(),
     ];
     let mut result = patch.call(
-        "onednn::qconv2d_pointwise",
+        super::CONVOLUTION,
         [inputs, geometry(), output.to_vec(), activation.to_vec()].concat(),
     )?;
     if has_gelu(product) {

@@ -14,7 +14,11 @@ mod saturation;
 mod sink;
 mod sizes;
 
-use super::lowering::{IntegerWeights, LoweringOptions, STEP_TOLERANCE_DB, expand_on_load, layout};
+pub(super) use saturation::CODE_LIMIT;
+
+use super::lowering::{
+    IntegerWeights, LoweringOptions, STEP_TOLERANCE_DB, expand_on_load, layout, masks,
+};
 use super::{Fusion, InputScales, Kernel, Overflow, Target};
 use crate::error::Result;
 use crate::graph::{Graph, Layer, Node};
@@ -34,6 +38,12 @@ fn kind_of(name: &str) -> Kind {
     }
 }
 
+fn is_onednn_kernel(node: &Node) -> bool {
+    node.kind() == Kind::IntegerKernel && node.op.name().starts_with("onednn::")
+}
+
+pub(super) const CONVOLUTION: &str = "onednn::qconv2d_pointwise";
+
 pub(super) struct Cpu;
 
 impl Target for Cpu {
@@ -43,6 +53,10 @@ impl Target for Cpu {
 
     fn follows_device(&self) -> bool {
         false
+    }
+
+    fn skips_padding(&self) -> bool {
+        true
     }
 
     fn keeps_quantizer(&self, quantizer: &Node) -> bool {
@@ -74,7 +88,7 @@ impl Target for Cpu {
         if layer.groups() > 1 && channels.iter().any(|count| count % 4 != 0) {
             return Err(Reason::SlowKernel);
         }
-        Ok(Kernel { fusion, code_limit: Some(saturation::CODE_LIMIT), input_scales })
+        Ok(Kernel { fusion, code_limit: Some(CODE_LIMIT), input_scales })
     }
 
     /// The floats in one AVX2 register.
@@ -108,6 +122,7 @@ impl Target for Cpu {
 
     fn tune(&self, graph: &mut Graph) -> Result<()> {
         rewrite(graph, &[&floats::PutChannelsLast, &reuse::WorkInPlace])?;
+        masks::convert_once(graph)?;
         guard::refuse_other_devices(graph)?;
         linear::offer_convolutions(graph)
     }

@@ -2,15 +2,15 @@
 
 use super::codes::FLOAT32;
 use super::epilogue::Epilogue;
+use super::is_onednn_kernel;
 use crate::error::{Error, Result};
 use crate::graph::{Graph, InPort, NodeId, Operand, OutPort, Patch};
 use crate::libtorch::{Literal, Value};
-use crate::ops::Kind;
 use crate::targets::{CodeLimit, Overflow};
 use tch::{Device, Tensor};
 
 /// 2 * 255 * 63 still fits, and so does 2 * 127 * 128.
-pub(super) const CODE_LIMIT: CodeLimit =
+pub(crate) const CODE_LIMIT: CodeLimit =
     CodeLimit { largest: 63, harmless_input: 127, purpose: "CPUs without VNNI do not overflow" };
 
 const ADVICE: &str = "set `overflow_fix` to `enable`, or score it on a CPU with VNNI";
@@ -20,7 +20,7 @@ const WARNING: &str = "this CPU has no VNNI, so the 8-bit weights \
 /// `graph` with kernels that give here what they would with VNNI; nothing if they do already.
 pub(super) fn avoid(graph: &Graph) -> Result<Option<Overflow>> {
     let mut kernels = graph.nodes();
-    kernels.retain(|id| graph.kind(*id) == Kind::IntegerKernel);
+    kernels.retain(|id| is_onednn_kernel(graph.node(*id)));
     if kernels.is_empty() || sums_are_exact()? {
         return Ok(None);
     }

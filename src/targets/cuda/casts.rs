@@ -4,7 +4,7 @@
 //! that cast, so only the casts at the edges remain.
 
 use super::int4::Int4Weight;
-use super::int8::TokenCodes;
+use super::int8::QuantizedRows;
 use super::narrowing::{FLOAT16_RANGE, Narrowing, operands};
 use super::products::{self, cast};
 use crate::error::Result;
@@ -67,7 +67,7 @@ struct Caster {
     /// The 16-bit form of each `float32` value that has one.
     narrow: HashMap<OutPort, OutPort>,
     /// The codes behind each value that was rounded by tokens.
-    tokens: HashMap<OutPort, TokenCodes>,
+    tokens: HashMap<OutPort, QuantizedRows>,
     /// For each cast back to `float32`, the stripped graph's value that it stands for.
     originals: IndexMap<OutPort, OutPort>,
 }
@@ -102,7 +102,7 @@ impl Caster {
     fn round_tokens(&mut self, graph: &Graph, patch: &mut Patch, id: NodeId) -> Result<()> {
         let node = graph.node(id);
         let input = self.known(graph, &node.inputs[0], id).unwrap_or(node.inputs[0].clone());
-        let codes = TokenCodes::new(patch, input, node.inputs[1].clone())?;
+        let codes = QuantizedRows::new(patch, input, node.inputs[1].clone())?;
         let values = codes.values(patch)?;
         Probe::result_of(id, 0.0).add(patch, values.clone())?;
         self.tokens.extend(values.value().map(|port| (port, codes)));

@@ -18,7 +18,7 @@ pub(super) const SIZE_MULTIPLE: i64 = 8;
 const LEAST_ROWS: i64 = 32;
 
 /// A tensor as rows of `int8` codes.
-pub(super) struct TokenCodes {
+pub(super) struct QuantizedRows {
     input: Operand,
     /// They may end in rows of padding.
     codes: Operand,
@@ -26,7 +26,7 @@ pub(super) struct TokenCodes {
     scales: Operand,
 }
 
-impl TokenCodes {
+impl QuantizedRows {
     pub fn new(patch: &mut Patch, input: Operand, max_code: Operand) -> Result<Self> {
         let rows = rows::as_rows(patch, input.clone())?;
         let float = Literal::of_kind(Kind::Float).into();

@@ -32,7 +32,7 @@ impl Target for Cuda {
     }
 
     fn keeps_quantizer(&self, quantizer: &Node) -> bool {
-        quantizer.rounds_tokens()
+        quantizer.token_codes().is_some_and(|codes| codes.is_symmetric)
     }
 
     fn kernel(&self, layer: &Layer) -> Result<Kernel, Reason> {
@@ -43,7 +43,11 @@ impl Target for Cuda {
             return Err(Reason::UnevenSizes(int8::SIZE_MULTIPLE));
         }
         let fusion = Fusion { activations: &[], after_add: None };
-        Ok(Kernel { fusion, code_limit: None, input_scales: InputScales::PerToken })
+        Ok(Kernel {
+            fusion,
+            code_limit: None,
+            input_scales: InputScales::PerToken { is_symmetric: true },
+        })
     }
 
     /// What tensor cores need.

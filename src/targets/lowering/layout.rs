@@ -1,7 +1,7 @@
 //! Kernels write channels-last tensors. This restores the original layout wherever it shows.
 
 use crate::error::Result;
-use crate::graph::{Graph, InPort, NodeId, Operand, OutPort, Patch};
+use crate::graph::{Graph, InPort, NodeId, Operand, OutPort, Patch, Purpose};
 use crate::libtorch::Type;
 use crate::ops::Kind;
 use std::collections::HashSet;
@@ -18,6 +18,12 @@ pub(crate) fn restore(graph: &mut Graph) -> Result<()> {
         // What goes into a container, a branch or a loop is out of sight from there on.
         let is_container = node.kind() == Kind::Pack
             && graph.sole_reader(id).is_none_or(|r| graph.kind(r.node) != Kind::Concat);
+        let packing =
+            graph.owner_of(id).filter(|owner| graph.node(*owner).purpose == Purpose::Packing);
+        if let Some(packing) = packing {
+            affected.extend((!inputs.is_empty()).then_some(packing));
+            continue;
+        }
         let hides = is_container || matches!(node.kind(), Kind::Output | Kind::Loop);
         if hides || node.op.reads_strides() && node.op.schema().is_some() {
             ports.extend(inputs);

@@ -2,6 +2,7 @@
 
 mod chains;
 pub(super) mod layout;
+pub(super) mod masks;
 pub(super) mod probes;
 pub(super) mod rows;
 mod weights;

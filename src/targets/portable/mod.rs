@@ -17,6 +17,10 @@ impl Target for Portable {
         true
     }
 
+    fn skips_padding(&self) -> bool {
+        true
+    }
+
     fn keeps_quantizer(&self, _quantizer: &Node) -> bool {
         false
     }

@@ -1,0 +1,39 @@
+//! Rewrites that give the same outputs for less work. They come after fitting, so no calibration
+//! or checkpoint depends on them, and an export embeds the graph from before them.
+
+mod attention;
+mod gelu;
+mod padding;
+mod selection;
+mod tokens;
+
+pub(crate) use padding::zero_padded_outputs;
+
+use crate::data::Feed;
+use crate::error::Result;
+use crate::graph::{BlockId, Graph};
+use crate::import::{EXAMPLE_BATCH_SIZE, record_examples};
+use crate::plan::Optimization;
+use crate::rewrite::rewrite;
+use crate::targets::Target;
+
+/// `graph` is simplified, and `feed` has calls of the method with this `body`. Returns what was done.
+pub(crate) fn optimize(
+    graph: &mut Graph,
+    body: BlockId,
+    feed: &Feed,
+    target: &dyn Target,
+) -> Result<Vec<Optimization>> {
+    let mut done = Vec::new();
+    let mut note = |count: usize, optimization| done.extend((count > 0).then_some(optimization));
+    note(rewrite(graph, &[&gelu::FuseGelu])?, Optimization::FusedGelu);
+    note(rewrite(graph, &[&attention::FuseAttention])?, Optimization::FusedAttention);
+    note(selection::move_up(graph, body)?, Optimization::MovedSelection);
+    if !done.is_empty() {
+        record_examples(graph, body, feed, EXAMPLE_BATCH_SIZE)?;
+    }
+    if target.skips_padding() && padding::skip(graph, body, feed)? {
+        done.push(Optimization::SkippedPadding);
+    }
+    Ok(done)
+}
