@@ -8,7 +8,7 @@ import statistics
 import tempfile
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -81,7 +81,7 @@ WORKLOADS = {
 }
 
 
-def milliseconds(calls: list[Callable[[], object]], device: str, rounds: int) -> list[float]:
+def milliseconds(calls: Sequence[Callable[[], object]], device: str, rounds: int) -> list[float]:
     """Medians. The calls take turns, and each waits for the GPU."""
     times: list[list[float]] = [[] for _ in calls]
     for _ in range(WARM_UP_CALLS + rounds):
@@ -106,7 +106,7 @@ def measure(name: str, folder: Path, device: str, rounds: int) -> None:
     full = torch.jit.freeze(torch.jit.trace(model.to(device), example))
     plain = torch.jit.freeze(torch.jit.trace(model.half(), narrowed(example)))
     for recipe in workload.recipes:
-        flags = ["--data", folder / "data.safetensors", "--recipe", recipe, "--device", device]
+        flags = ["--data", f"{folder}/data.safetensors", "--recipe", recipe, "--device", device]
         run_tchpress(
             "compress", folder / "model.pt", *flags, "--export", "cuda", "-o", folder / "out.pt"
         )

@@ -20,6 +20,7 @@ from benchmarks.common.measure import (
     Validation,
     compress,
     describe_machine,
+    load_native_kernels,
     table,
 )
 from benchmarks.common.peer_tools import PEERS, Inputs, Job, Runner, load_torchscript
@@ -34,6 +35,8 @@ MODELS = {
 }
 RECIPES = {"resnet50": ["int8", "int8-fast", "prune-int8"]}
 OURS = "tchpress `int8`"
+NATIVE = "tchpress `int8`, `native`"
+RIVALS = ["ONNX Runtime", "OpenVINO"]
 # For each batch size: the turns that a file gets, and the timed calls in one.
 TURNS = {1: (20, 5), 16: (7, 1)}
 PAUSE_SECONDS = 0.03
@@ -56,6 +59,7 @@ class Result:
     seconds: float
     scores: list[str] = field(default_factory=list)
     milliseconds: dict[int, float] = field(default_factory=dict)
+    on_one_thread: dict[int, float] = field(default_factory=dict)
 
     def size(self) -> int:
         """OpenVINO keeps its weights in a second file."""
@@ -79,6 +83,9 @@ def compress_with_each(name: str, data: Path, folder: Path) -> dict[str, Result]
         file = folder / f"{recipe}.pt"
         seconds = compress(folder, file, "--recipe", recipe).seconds
         results[f"tchpress `{recipe}`"] = Result(load_torchscript(file), file, seconds)
+    file = folder / "native.pt"
+    seconds = compress(folder, file, "--export", "native").seconds
+    results[NATIVE] = Result(load_torchscript(file), file, seconds)
     return results
 
 
@@ -111,6 +118,19 @@ def measure(results: dict[str, Result], folder: Path, is_trained: bool) -> None:
             result.scores = [f"{data.top1(answers):.1%}", f"{data.divergence(answers):.4f}"]
 
 
+def measure_on_one_thread(results: dict[str, Result], folder: Path) -> None:
+    threads, data = torch.get_num_threads(), Validation(folder)
+    torch.set_num_threads(1)
+    tools = [*RIVALS, OURS, NATIVE]
+    # A peer takes its number of threads as it is loaded.
+    runners = [PEERS[t].load(results[t].file) if t in PEERS else results[t].run for t in tools]
+    for size, (turns, calls) in TURNS.items():
+        found = medians(runners, data.first(size), turns, calls)
+        for tool, milliseconds in zip(tools, found, strict=True):
+            results[tool].on_one_thread[size] = milliseconds
+    torch.set_num_threads(threads)
+
+
 def number_from(*command: str | Path) -> float:
     return float(subprocess.run(command, check=True, capture_output=True).stdout)
 
@@ -139,23 +159,27 @@ def files_table(results: Results) -> str:
     return table(["model", "file", "size", "top-1", "KL", *batches, "seconds to make"], rows)
 
 
-def ratios(files: dict[str, Result], peer: str) -> list[float]:
-    return [files[OURS].milliseconds[size] / files[peer].milliseconds[size] for size in TURNS]
-
-
 def ratios_table(results: Results) -> str:
+    def row(tool: str, is_alone: bool) -> list[str]:
+        def ratios(files: dict[str, Result]) -> list[float]:
+            ours, theirs = (
+                result.on_one_thread if is_alone else result.milliseconds
+                for result in (files[tool], files["ONNX Runtime"])
+            )
+            return [ours[size] / theirs[size] for size in TURNS]
+
+        every = [ratios(files) for files in results.values()]
+        mean = statistics.geometric_mean(ratio for pair in every for ratio in pair)
+        cells = [" / ".join(f"{ratio:.2f}" for ratio in pair) for pair in every]
+        return [tool, str(1 if is_alone else torch.get_num_threads()), *cells, f"**{mean:.2f}**"]
+
     rows = [
-        [
-            MODELS[name],
-            *(" / ".join(f"{ratio:.2f}" for ratio in ratios(files, peer)) for peer in PEERS),
-            f"{second_call(files[OURS].file):.2f}",
-        ]
-        for name, files in results.items()
+        row(tool, is_alone) for tool in ("OpenVINO", OURS, NATIVE) for is_alone in (True, False)
     ]
-    every = [[r for files in results.values() for r in ratios(files, peer)] for peer in PEERS]
-    means = [f"**{statistics.geometric_mean(over_peer):.2f}**" for over_peer in every]
-    header = ["`int8` latency, batch 1 / 16", *(f"over {peer}" for peer in PEERS)]
-    return table([*header, "second call over steady"], [*rows, ["geometric mean", *means, ""]])
+    calls = [f"{second_call(files[OURS].file):.2f}" for files in results.values()]
+    rows.append([f"{OURS}: its second call over its steady one", "", *calls, ""])
+    header = ["time over ONNX Runtime's, batch 1 / 16", "threads", *(MODELS[n] for n in results)]
+    return table([*header, "geometric mean"], rows)
 
 
 def resnet50_table(files: dict[str, Result]) -> str:
@@ -174,7 +198,7 @@ def resnet50_table(files: dict[str, Result]) -> str:
 
 def plot(results: Results, machine: str) -> None:
     matplotlib.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "0"})
-    figure, tools = Figure((9, 3.4), layout="constrained"), [*PEERS, OURS]
+    figure, tools = Figure((9, 3.4), layout="constrained"), [*PEERS, OURS, NATIVE]
     panels = figure.subplots(1, len(TURNS), sharey=True)
     for panel, size in zip(panels, TURNS, strict=True):
         for at, tool in enumerate(tools):
@@ -182,12 +206,12 @@ def plot(results: Results, machine: str) -> None:
                 files["float"].milliseconds[size] / files[tool].milliseconds[size]
                 for files in results.values()
             ]
-            places = [position + 0.2 * (at - 1.5) for position in range(len(speeds))]
-            panel.bar(places, speeds, 0.19, label=tool.replace("`", ""))
+            places = [position + 0.17 * (at - 2) for position in range(len(speeds))]
+            panel.bar(places, speeds, 0.16, label=tool.replace("`", ""))
         panel.set_xticks(range(len(results)), [MODELS[name] for name in results])
         panel.set_title(f"batch {size}")
     panels[0].set_ylabel("speed over float TorchScript")
-    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=4)
+    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=5)
     figure.suptitle(machine, fontsize=9)
     figure.savefig(DOCS / "benchmarks.svg", metadata={"Date": None, "Creator": None})
 
@@ -197,11 +221,13 @@ def main() -> None:
     parser.add_argument("data", type=Path, help="as for workloads.py")
     parser.add_argument("--models", nargs="+", default=list(MODELS), choices=MODELS)
     options = parser.parse_args()
+    load_native_kernels()
     machine, results = describe_machine(), {}
     for name in options.models:
         folder = WORKLOADS_FOLDER / name
         results[name] = compress_with_each(name, options.data, folder)
         measure(results[name], folder, is_trained=name != "mobilenet")
+        measure_on_one_thread(results[name], folder)
         print(files_table({name: results[name]}), flush=True)
     peers = ", ".join(f"{name} {version(name)}" for name in ("onnxruntime", "openvino", "nncf"))
     parts = [f"{machine}, {peers}.", "![Speed over float](benchmarks.svg)"]

@@ -60,6 +60,10 @@ def describe_machine() -> str:
     return machine
 
 
+def load_native_kernels() -> None:
+    torch.ops.load_library(BINARY.with_name("libtchpress_kernels.so"))
+
+
 def run_tchpress(*arguments: str | Path) -> Cost:
     began = time.perf_counter()
     # The system's own record of the peak counts mapped files, so the process is watched instead.

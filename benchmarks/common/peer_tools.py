@@ -1,16 +1,20 @@
 """Each peer's usual way to int8, and to run its result."""
 
+import copy
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import nncf
 import numpy as np
+import onnx
 import onnxruntime
 import openvino
 import torch
 from onnxruntime import quantization
+from onnxruntime.transformers.optimizer import optimize_model
 from torch import Tensor
 from torch.ao.quantization import get_default_qconfig_mapping, quantize_dynamic
 from torch.ao.quantization.quantize_fx import convert_fx, prepare_fx
@@ -24,6 +28,7 @@ class Job:
     model: torch.nn.Module
     calibration: Inputs
     is_transformer: bool
+    has_any_length: bool = False
 
     def batches(self) -> list[Inputs]:
         parts = zip(*(tensor.split(8) for tensor in self.calibration.values()), strict=True)
@@ -62,7 +67,31 @@ class Batches:
         return next(self.rest, None)
 
 
+def write_onnx_transformer(job: Job, file: Path) -> None:
+    """Its optimizer knows attention only as the tracing exporter writes the plain form."""
+    source, names = file.with_name("float.onnx"), list(job.calibration)
+    model = copy.deepcopy(job.model)
+    inner: Any = model.model
+    inner.set_attn_implementation("eager")
+    axes = {name: {0: "batch", 1: "length"} for name in names}
+    torch.onnx.export(
+        model.eval(), job.example(), source, input_names=names, dynamic_axes=axes, dynamo=False
+    )
+    sizes = inner.config.num_attention_heads, inner.config.hidden_size
+    optimized = optimize_model(str(source), "bert", *sizes)
+    fused = [name for name, count in optimized.get_fused_operator_statistics().items() if count]
+    print(f"ONNX Runtime's optimizer fused: {', '.join(fused)}")
+    optimized.save_model_to_file(str(source))
+    options = {"DefaultTensorType": onnx.TensorProto.FLOAT}
+    quantization.quantize_dynamic(
+        source, file, per_channel=True, reduce_range=True, extra_options=options
+    )
+    source.unlink()
+
+
 def write_onnx_runtime(job: Job, file: Path) -> None:
+    if job.is_transformer:
+        return write_onnx_transformer(job, file)
     source, names = file.with_name("float.onnx"), list(job.calibration)
     torch.onnx.export(
         job.model,
@@ -74,17 +103,14 @@ def write_onnx_runtime(job: Job, file: Path) -> None:
         verbose=False,
     )
     quantization.quant_pre_process(source, source, skip_symbolic_shape=True)
-    if job.is_transformer:
-        quantization.quantize_dynamic(source, file, per_channel=True, reduce_range=True)
-    else:
-        quantization.quantize_static(
-            source,
-            file,
-            Batches(job),
-            per_channel=True,
-            reduce_range=True,
-            activation_type=quantization.QuantType.QUInt8,
-        )
+    quantization.quantize_static(
+        source,
+        file,
+        Batches(job),
+        per_channel=True,
+        reduce_range=True,
+        activation_type=quantization.QuantType.QUInt8,
+    )
     source.unlink()
 
 
@@ -100,6 +126,8 @@ def load_onnx_runtime(file: Path) -> Runner:
 def write_openvino(job: Job, file: Path) -> None:
     nncf.set_log_level(logging.ERROR)
     shapes = [[-1, *tensor.shape[1:]] for tensor in job.example()]
+    if job.has_any_length:
+        shapes = [[-1, -1] for _ in shapes]
     model = openvino.convert_model(job.model, example_input=job.example(), input=shapes)
     batches = [list(arrays(batch).values()) for batch in job.batches()]
     quantized = nncf.quantize(
