@@ -98,7 +98,11 @@ impl Distillation {
                 "distillation needs {needs}, and the model has none"
             )));
         }
-        Ok(Tensor::f_stack(&terms, 0)?.f_sum(Kind::Float)?.f_mul_scalar(self.scale)?)
+        // Outputs may lie on different devices. Single numbers can be added across those, but not stacked.
+        let total = terms[1..]
+            .iter()
+            .try_fold(terms[0].f_to_kind(Kind::Float)?, |sum, term| sum.f_add(term))?;
+        Ok(total.f_mul_scalar(self.scale)?)
     }
 
     /// The square of the temperature keeps the gradient's size.

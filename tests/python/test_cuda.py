@@ -145,3 +145,13 @@ def test_everything_happens_on_the_gpu_that_is_named(standin):
     standin.save(case.build().eval(), case.sample)
     standin.compress(INT8, *TRAIN, "--export", "cuda", "--device", "cuda:1")
     assert standin.counts()["cuda:1"] > 0 == standin.counts()["cuda:0"]
+
+
+def test_outputs_on_two_devices_are_distilled(gpu):
+    def wiring(m, x):
+        y = m.first(x)
+        return m.second(y), y.cpu()
+
+    model = Wired(wiring, first=nn.Linear(32, 32), second=nn.Linear(32, 8)).eval()
+    result = gpu.save(model, correlated).compress(INT8, *TRAIN, "--epochs", 1)
+    assert_close(result, model, correlated, 20)
