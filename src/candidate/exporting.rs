@@ -58,8 +58,9 @@ impl Candidate {
         stripped.move_to(device)?;
         let mut optimized = stripped.clone();
         let feed = self.prepared.feeds.example()?.clone().on(device);
-        let optimizations =
+        let mut optimizations =
             optimize(&mut optimized, self.prepared.method.body, &feed, self.settings.target)?;
+        optimizations.extend(self.prepared.zeroes_padding.then_some(Optimization::ZeroedPadding));
         Ok(Exportable { stripped, optimized, optimizations })
     }
 

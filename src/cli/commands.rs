@@ -142,6 +142,7 @@ fn eval(flags: &Eval, terminal: &Terminal) -> Result<String> {
         .evaluate(flags.run.open(&flags.val)?)
         .on_progress(terminal.progress())
         .with(&reference, EvaluationBuilder::against)
+        .with(flags.skip_padding.then_some(()), |builder, ()| builder.skip_padding())
         .with(flags.batch_size, EvaluationBuilder::batch_size)
         .with(flags.scoring.metric.clone(), EvaluationBuilder::metric)
         .with(flags.scoring.output.as_deref(), EvaluationBuilder::output);

@@ -156,6 +156,9 @@ pub struct Eval {
     /// Fail unless the verdict is good
     #[arg(long, requires = "against")]
     pub strict: bool,
+    /// Set the original's outputs to zero at padded positions, for a file that was compressed with this flag
+    #[arg(long, requires = "against")]
+    pub skip_padding: bool,
     #[command(flatten)]
     pub scoring: ScoringFlags,
     /// Samples in a call [default: 8]

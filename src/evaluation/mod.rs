@@ -20,6 +20,7 @@ pub struct EvaluationBuilder<'a> {
     model: &'a Model,
     data: Dataset,
     reference: Option<&'a Model>,
+    skips_padding: bool,
     batch_size: Option<usize>,
     evaluator: Evaluator,
     progress: Reporter,
@@ -32,10 +33,19 @@ impl Model {
             model: self,
             data,
             reference: None,
+            skips_padding: false,
             batch_size: None,
             evaluator: Evaluator::default(),
             progress: Reporter::default(),
         }
+    }
+
+    fn with_zeroed_padding(&self, feed: &Feed) -> Result<Option<Module>> {
+        let mut graph = self.graph()?.clone();
+        let body = graph.method(&self.signature()?.name)?.body;
+        let feed = feed.clone().on(self.device);
+        crate::import::normalize(&mut graph, Some((body, &feed)), false)?;
+        crate::optimize::with_zeroed_padding(&mut graph, body, &feed)
     }
 
     pub(crate) fn loaded_method(&self) -> Result<LoadedMethod<'_>> {
@@ -47,6 +57,12 @@ impl<'a> EvaluationBuilder<'a> {
     /// Also measures how close the outputs are to those of `reference`, and gives a verdict.
     pub fn against(self, reference: &'a Model) -> Self {
         Self { reference: Some(reference), ..self }
+    }
+
+    /// Sets the reference's outputs to zero at padded positions, as in a model that was compressed with
+    /// [`SessionBuilder::skip_padding`](crate::SessionBuilder::skip_padding).
+    pub fn skip_padding(self) -> Self {
+        Self { skips_padding: true, ..self }
     }
 
     /// What to score by; by default what fits the output and the labels.
@@ -75,7 +91,19 @@ impl<'a> EvaluationBuilder<'a> {
     pub fn run(mut self) -> Result<Evaluation> {
         let _guard = tch::no_grad_guard();
         let feed = self.model.feed(self.data, self.batch_size)?;
-        let reference = self.reference.map(Model::loaded_method).transpose()?;
+        let mut reference = self.reference.map(Model::loaded_method).transpose()?;
+        let zeroed = match (self.skips_padding, self.reference) {
+            (false, _) => None,
+            (true, Some(original)) => original.with_zeroed_padding(&feed)?,
+            (true, None) => {
+                return Err(Error::Config(
+                    "skipping padding needs a model to compare with".to_owned(),
+                ));
+            }
+        };
+        if let Some((reference, module)) = reference.as_mut().zip(zeroed.as_ref()) {
+            reference.module = module;
+        }
         let graph = self.reference.unwrap_or(self.model).graph();
         self.evaluator.traits = graph.map(OutputTraits::of).unwrap_or_default();
         let mut evaluation =

@@ -12,15 +12,16 @@ pub(crate) use save::{temporary_prefix, write_atomically};
 pub(crate) use verify::{Comparison, Verifier};
 
 use crate::error::Result;
-use crate::graph::{Graph, WeightId};
+use crate::graph::{Graph, Node, WeightId};
 use crate::libtorch::{GRAPH_FILE, Module};
-use crate::rewrite::{DropDropout, fold_norms, rewrite};
+use crate::rewrite::{DropActivationQuantizers, DropDropout, fold_norms, rewrite};
 use crate::scratch::Scratch;
 use crate::targets::Target;
 use crate::targets::lowering::{Lowered, LoweringOptions};
 use emit::Destination;
 use std::collections::HashMap;
 use store::Store;
+use tch::Device;
 
 pub(crate) struct Artifact {
     pub file: ExportedFile,
@@ -34,6 +35,14 @@ pub(crate) struct Artifact {
 pub(crate) fn simplify(graph: &mut Graph) -> Result<()> {
     rewrite(graph, &[&DropDropout])?;
     fold_norms(graph)
+}
+
+/// A module on `device` that stands in for the model which was imported as `graph`.
+pub(crate) fn stand_in(graph: &Graph, device: Device) -> Result<Module> {
+    let mut graph = graph.clone();
+    graph.move_to(device)?;
+    rewrite(&mut graph, &[&DropActivationQuantizers(&Node::rounds_tokens)])?;
+    runnable(&graph, device)
 }
 
 /// The file embeds `stripped`, and runs `optimized`, which has the same weights.
@@ -58,6 +67,6 @@ pub(crate) fn build(
 }
 
 /// A module that runs the graph as it is.
-pub(crate) fn runnable(graph: &Graph, device: tch::Device) -> Result<Module> {
+pub(crate) fn runnable(graph: &Graph, device: Device) -> Result<Module> {
     emit::emit(graph, Store::default(), true, Destination::Memory(device))?.to_module(device)
 }

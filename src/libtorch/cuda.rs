@@ -25,8 +25,9 @@ pub(crate) fn require_device(device: Device) -> Result<()> {
     if (index as i64) < count {
         return Ok(());
     }
+    let other = if count > 0 { "`cuda`, which is the first, or " } else { "" };
     Err(Error::Torch(format!(
-        "device cuda:{index} is not available: libtorch sees {count} CUDA devices; use the CPU"
+        "device cuda:{index} is not available: libtorch sees {count} CUDA devices; use {other}the CPU"
     )))
 }
 

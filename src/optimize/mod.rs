@@ -13,9 +13,25 @@ use crate::data::Feed;
 use crate::error::Result;
 use crate::graph::{BlockId, Graph};
 use crate::import::{EXAMPLE_BATCH_SIZE, record_examples};
+use crate::libtorch::Module;
 use crate::plan::Optimization;
 use crate::rewrite::rewrite;
 use crate::targets::Target;
+
+/// Makes `graph` give zeros at padded positions, and returns it as a module to score results against.
+pub(crate) fn with_zeroed_padding(
+    graph: &mut Graph,
+    body: BlockId,
+    feed: &Feed,
+) -> Result<Option<Module>> {
+    if !zero_padded_outputs(graph, body, feed)? {
+        tracing::warn!(
+            "--skip-padding has no effect, as no mask was found under which the outputs depend only on the real tokens"
+        );
+        return Ok(None);
+    }
+    crate::export::stand_in(graph, feed.device()).map(Some)
+}
 
 /// `graph` is simplified, and `feed` has calls of the method with this `body`. Returns what was done.
 pub(crate) fn optimize(

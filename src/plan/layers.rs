@@ -63,6 +63,9 @@ pub(crate) struct KernelUse {
     pub operator: String,
     #[serde(skip)]
     pub is_integer: bool,
+    /// It multiplies floats with weights that stay packed.
+    #[serde(skip)]
+    pub has_4_bit_weights: bool,
 }
 
 #[derive(Clone, Debug, Serialize)]
@@ -98,6 +101,10 @@ pub(crate) struct ClusterReport {
 }
 
 impl LayerReport {
+    pub fn has_4_bit_kernel(&self) -> bool {
+        self.kernel.as_ref().is_some_and(|kernel| kernel.has_4_bit_weights)
+    }
+
     pub fn has_integer_kernel(&self) -> bool {
         self.kernel.as_ref().is_some_and(|kernel| kernel.is_integer)
     }

@@ -8,4 +8,6 @@ pub(crate) enum Optimization {
     /// Its last layers run only on the tokens that are read.
     MovedSelection,
     SkippedPadding,
+    /// The only one that changes an output, and only on request.
+    ZeroedPadding,
 }

@@ -12,14 +12,13 @@ use crate::calibration::{Cache, MemoryBudget};
 use crate::data::{Feed, InputSpec};
 use crate::error::{Error, Result};
 use crate::evaluation::Evaluator;
-use crate::export::{self, Comparison};
-use crate::graph::{Graph, Method, Node};
+use crate::export::Comparison;
+use crate::graph::{Graph, Method};
 use crate::import::{self, EXAMPLE_BATCH_SIZE};
 use crate::libtorch::{Module, Value};
 use crate::metrics::OutputTraits;
 use crate::model::Model;
-use crate::optimize::zero_padded_outputs;
-use crate::rewrite::{DropActivationQuantizers, rewrite};
+use crate::optimize::with_zeroed_padding;
 use crate::runtime::{Executor, Hooks};
 use crate::scratch::Scratch;
 use crate::summary::Reporter;
@@ -32,6 +31,8 @@ const MOST_RESULT_ELEMENTS: u64 = 1 << 23;
 
 pub(crate) struct Prepared {
     pub original: Module,
+    /// It, and the graph, were changed to give zeros at padded positions.
+    pub zeroes_padding: bool,
     pub name: String,
     pub path: PathBuf,
     pub file_bytes: u64,
@@ -110,11 +111,9 @@ impl Prepared {
             model.tell_fixed_axes();
             require_faithful(model, &graph, &method, feeds.example()?)?;
         }
-        let mut original = model.module.copy()?;
-        if zeroes_padding {
-            original =
-                with_zeroed_padding(&mut graph, &method, feeds.example()?)?.unwrap_or(original);
-        }
+        let zeroed =
+            zeroes_padding.then(|| with_zeroed_padding(&mut graph, method.body, feeds.example()?));
+        let zeroed = zeroed.transpose()?.flatten();
         let narrow_kind = if needs.widens { import::widen(&mut graph)? } else { None };
 
         let samples =
@@ -127,7 +126,8 @@ impl Prepared {
         }
         let limit = memory.unwrap_or_else(|| MemoryBudget::default_limit(model.file_bytes));
         Ok(Self {
-            original,
+            zeroes_padding: zeroed.is_some(),
+            original: zeroed.map_or_else(|| model.module.copy(), Ok)?,
             name: model.name.clone(),
             path: model.path.clone(),
             file_bytes: model.file_bytes,
@@ -191,25 +191,6 @@ impl Prepared {
             ..*self
         })
     }
-}
-
-/// Changes the graph, and returns a module to score and time results against in the original's place.
-fn with_zeroed_padding(graph: &mut Graph, method: &Method, feed: &Feed) -> Result<Option<Module>> {
-    if !zero_padded_outputs(graph, method.body, feed)? {
-        tracing::warn!(
-            "--skip-padding has no effect, as no mask was found under which the outputs depend only on the real tokens"
-        );
-        return Ok(None);
-    }
-    module_of(graph, feed.device()).map(Some)
-}
-
-/// A module that stands in for the original.
-fn module_of(graph: &Graph, device: Device) -> Result<Module> {
-    let mut graph = graph.clone();
-    graph.move_to(device)?;
-    rewrite(&mut graph, &[&DropActivationQuantizers(&Node::rounds_tokens)])?;
-    export::runnable(&graph, device)
 }
 
 /// Everything later is judged against the imported graph, so it must equal the model.

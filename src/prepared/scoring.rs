@@ -41,7 +41,7 @@ impl Prepared {
         if device != Device::Cpu || self.original.device == device {
             return self.original.copy();
         }
-        super::module_of(&self.reference, device)
+        crate::export::stand_in(&self.reference, device)
     }
 
     pub fn score(&self, export: &Module) -> Result<Evaluation> {

@@ -8,7 +8,9 @@ use crate::graph::{Graph, NodeId, OutPort};
 use crate::libtorch::Value;
 use crate::metrics::{Answers, Fidelity, OutputTraits};
 use crate::ops::Kind;
+use crate::optimize::zero_padded_outputs;
 use crate::plan::{LayerReport, Plan, Treatment};
+use crate::prepared::Prepared;
 use crate::runtime::{Executor, Hooks, InsertionPoint};
 use indexmap::IndexMap;
 use std::cell::RefCell;
@@ -72,7 +74,7 @@ impl Candidate {
         let named = harm.into_iter().filter(|(_, harm)| *harm >= least);
         Ok(Blame {
             layers: named.take(MAX_LAYERS).map(|(name, _)| name).collect(),
-            advice: self.advice(cause),
+            advice: self.padding_advice()?.into_iter().chain(self.advice(cause)).collect(),
         })
     }
 
@@ -97,11 +99,25 @@ impl Candidate {
             }
         }
         let nearest = layers.iter().rev().take(MAX_LAYERS);
-        let layers = nearest.map(|id| stripped.node(*id).name.clone()).collect();
-        Ok(Blame {
-            layers,
-            advice: vec!["put the layers that lead to it in `ignored_scopes`".to_owned()],
-        })
+        let layers: Vec<String> = nearest.map(|id| stripped.node(*id).name.clone()).collect();
+        // The graph computes in `float32`, so it does not show what only the file's type causes.
+        let advice = if layers.is_empty() && self.settings.target.is_for_gpu() {
+            "float16 overflows on these samples; with some like them in --data, it computes in bfloat16"
+        } else {
+            "put the layers that lead to it in `ignored_scopes`"
+        };
+        Ok(Blame { layers, advice: vec![advice.to_owned()] })
+    }
+
+    /// No calibration suits the values at padded positions, so they can spoil a verdict.
+    fn padding_advice(&self) -> Result<Option<String>> {
+        let Prepared { reference, method, feeds, zeroes_padding, .. } = &self.prepared;
+        let mut zeroed = reference.clone();
+        let would_change = !zeroes_padding
+            && zero_padded_outputs(&mut zeroed, method.body, feeds.example()?)?
+            && zeroed.nodes().len() > reference.nodes().len();
+        let advice = "if you do not read the outputs at padded positions, give --skip-padding, as their error counts too";
+        Ok(would_change.then(|| advice.to_owned()))
     }
 
     /// The named nodes that give NaN or infinity in this call, in the order that they run.

@@ -45,16 +45,20 @@ impl Summary {
             .count();
         if stored > 0 {
             let total = layers.len();
-            writeln!(
+            write!(
                 f,
                 "Of {total} layers, {stored} have integer weights and {integer} run on integer kernels."
             )?;
+            match layers.iter().filter(|layer| layer.has_4_bit_kernel()).count() {
+                0 => writeln!(f),
+                count => writeln!(f, " A kernel for 4-bit weights and float inputs runs {count}."),
+            }?;
         }
         write!(f, "{}", self.left_float)?;
         self.write_float_type(f)?;
         if !self.optimizations.is_empty() {
             let all: Vec<&str> = self.optimizations.iter().copied().map(in_words).collect();
-            writeln!(f, "To do less work, it {}.", all.join(", and "))?;
+            writeln!(f, "To do less work, it {}.", all.join("; "))?;
         }
         if let Some(Budget { max_drop, drop, restored }) = &self.budget {
             writeln!(
@@ -98,7 +102,7 @@ impl Summary {
             }
             FloatType::BFloat16(BFloat16Reason::OutOfRange { node, peak }) => writeln!(
                 f,
-                ", as values of up to {peak:.1e} at {} do not fit float16.",
+                ", as values of up to {peak:.1e} at {} are too near the limits of float16, or beyond.",
                 printable(node)
             ),
         }?;
@@ -175,6 +179,9 @@ fn in_words(optimization: Optimization) -> &'static str {
         Optimization::FusedAttention => "fuses attention",
         Optimization::MovedSelection => "runs its last layers only on the tokens that are read",
         Optimization::SkippedPadding => "skips padding",
+        Optimization::ZeroedPadding => {
+            "gives zeros at padded positions, so `eval` needs --skip-padding too"
+        }
     }
 }
 

@@ -38,7 +38,7 @@ impl Summary {
         let slower = self.is_slower.then(|| {
             let advice = match self.plan.layers.iter().any(|layer| layer.has_integer_kernel()) {
                 _ if self.after.device != "cpu" && self.float_type.is_none() => "it computes in float32, and `--export cuda` in 16 bits",
-                _ if self.float_type.is_some() => "a GPU gains only at larger batches, which `tchpress bench --batch-size` times",
+                _ if self.float_type.is_some() => "on a GPU that depends much on the batch, and `tchpress bench --batch-size` times others",
                 true => "small layers gain only at larger batches, which `tchpress bench --batch-size` times",
                 false => "it has no integer kernels, which `--recipe int8` gives",
             };

@@ -5,6 +5,7 @@ from itertools import pairwise
 import pytest
 import torch
 from checks import INT8, TRAIN, Wired, assert_close, correlated, decibels, images, operators
+from safetensors.torch import save_file
 from torch import nn
 from zoo import CASES
 
@@ -157,3 +158,10 @@ def test_a_budget_gives_a_layer_its_float_input_back(gpu):
     gpu.compress(INT8, *flags, "--max-drop", 300)
     gpu.compress(INT8, *flags, "--max-drop", gpu.report["budget"]["drop"] * 0.9)
     assert sorted(kernels(gpu)) == ["aten::_int_mm", "aten::linear"]
+
+
+def test_an_overflow_on_other_samples_leads_to_bfloat16(press):
+    press.save(mlp(32, 32, 8), correlated)
+    save_file({"x": 1e6 * correlated(16)}, press.folder / "large.safetensors")
+    error = press.compress(HALF, *CUDA, "--val", "large.safetensors", status=1)
+    assert "float16 overflows" in error and "ignored_scopes" not in error

@@ -1,5 +1,6 @@
 """Padding that is skipped, selections that move up, and operators that are fused."""
 
+import json
 import math
 
 import pytest
@@ -11,6 +12,11 @@ from encoders import MASKS, Encoder, added_mask, filled_mask, fused_attention, s
 
 def done(press):
     return press.report.get("optimizations", [])
+
+
+def scores(press, *flags):
+    command = "eval", "out.pt", "--val", "data.safetensors", "--against", "model.pt", "--json"
+    return json.loads(press.run(*command, *flags))
 
 
 def assert_same_under_any_mask(result, model, least_db=90):
@@ -57,6 +63,20 @@ def test_the_flag_gives_zeros_at_padded_positions(press):
     assert_same_under_any_mask(result, lambda ids, mask: model(ids, mask) * mask[..., None])
     ids, mask = sentences(4, padding="holes")
     assert not result(ids, mask)[mask == 0].any()
+    assert "zeroed_padding" in done(press)
+    assert scores(press, "--skip-padding")["snr_db"] > 90
+
+
+def test_a_result_reads_data_as_its_original_does(press):
+    save(press, Encoder()).compress(INT8)
+    assert scores(press)["samples"] == 64
+
+
+@pytest.mark.parametrize(("head", "is_advised"), [("tokens", True), ("mean", False)])
+def test_a_bad_verdict_names_the_flag_where_it_would_change_something(press, head, is_advised):
+    save(press, Encoder(head)).compress(INT8 | {"weights": {"bits": 2}})
+    assert press.report["verdict"]["level"] != "good"
+    assert ("--skip-padding" in str(press.report["verdict"]["advice"])) == is_advised
 
 
 def test_the_flag_warns_where_it_cannot_work(press, mlp):

@@ -100,6 +100,13 @@ def test_a_block_is_four_kernels_and_its_attention(press, compression, name):
             assert decibels(result(*call), model(*call)) > (30 if name == "int8" else 18)
 
 
+def test_layers_that_share_a_4_bit_kernel_are_counted_as_such(press):
+    flags = ["--data", "data.safetensors", "-o", "out.pt", *NATIVE]
+    save(press, Encoder()).plan_flags(INT4, False, {})
+    text = press.run("compress", "model.pt", "--config", "config.json", *flags)
+    assert "0 run on integer kernels. A kernel for 4-bit weights and float inputs runs 12." in text
+
+
 def test_small_convolutions_answer_as_large_ones_do(press):
     layers = [nn.Conv2d(3, 16, 3), nn.Conv2d(16, 16, 3, 2, 1, groups=16), nn.Conv2d(16, 24, 1)]
     model = nn.Sequential(*(x for layer in layers for x in (layer, nn.ReLU())), nn.Conv2d(24, 8, 1))

@@ -298,5 +298,6 @@ fn a_kernel_whose_inputs_all_round_to_zero_passes() {
 fn a_file_keeps_no_probe() {
     let graph = Stages::of(INDICES, Export::Cpu).lowered.without_probes().unwrap();
     let is_read = |id: &NodeId| !graph.readers(OutPort::first(*id)).is_empty();
-    assert!(graph.nodes().iter().all(|id| is_read(id) || graph.kind(*id) == Kind::Output));
+    let gives_nothing = |id: &NodeId| graph.node(*id).outputs.is_empty();
+    assert!(graph.nodes().iter().all(|id| gives_nothing(id) || is_read(id)));
 }

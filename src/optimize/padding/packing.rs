@@ -94,9 +94,12 @@ struct Packing {
 
 impl Packing {
     fn new(patch: &mut Patch, mask: Mask, kept: Kept, sizes: [Operand; 2]) -> Result<Self> {
-        let is_worth_it = is_worth_it(patch, mask, &sizes)?;
+        let marked = patch.call("aten::count_nonzero", [mask.value.into()])?;
+        let is_worth_it = is_worth_it(patch, mask, marked.clone(), &sizes)?;
+        // Nothing reads what the other side gives. Were it the mask, that would look like indices to
+        // whoever follows the inputs through the file's code.
         let mut if_worth_it = |compute: &dyn Fn(&mut Patch) -> Result<Operand>| {
-            patch.branch(is_worth_it.clone(), compute, |_| Ok(mask.value.into()))
+            patch.branch(is_worth_it.clone(), compute, |_| Ok(marked.clone()))
         };
         let kept = if_worth_it(&|patch| {
             let real = mask.real_tokens(patch)?;
@@ -141,10 +144,14 @@ impl Packing {
 }
 
 /// A mask that broadcasts, or that covers earlier tokens too, has other sizes than the tokens.
-fn is_worth_it(patch: &mut Patch, mask: Mask, sizes: &[Operand; 2]) -> Result<Operand> {
+fn is_worth_it(
+    patch: &mut Patch,
+    mask: Mask,
+    marked: Operand,
+    sizes: &[Operand; 2],
+) -> Result<Operand> {
     let value = Operand::from(mask.value);
     let all = patch.call("aten::numel", [value.clone()])?;
-    let marked = patch.call("aten::count_nonzero", [value.clone()])?;
     let mut real = patch.call("aten::Int.Tensor", [marked])?;
     if mask.marks_padding {
         real = patch.call("aten::sub.int", [all.clone(), real])?;

@@ -14,7 +14,7 @@ use indexmap::IndexMap;
 use std::cell::RefCell;
 use tch::Tensor;
 
-const SAMPLES: usize = 128;
+const SAMPLES: usize = 1024;
 /// Later inputs may give values this many times larger than any that were seen.
 const HEADROOM: f64 = 4.0;
 /// A layer's values that all lie below this keep less than 40 dB in `float16`.

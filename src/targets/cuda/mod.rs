@@ -75,6 +75,7 @@ impl Target for Cuda {
         [int4::PRODUCT, int8::PRODUCT].contains(&operator).then(|| KernelUse {
             operator: operator.to_owned(),
             is_integer: operator == int8::PRODUCT,
+            has_4_bit_weights: operator == int4::PRODUCT,
         })
     }
 }

@@ -73,9 +73,6 @@ impl Lowered {
 fn kernels(graph: &Graph, target: &dyn Target) -> HashMap<String, KernelUse> {
     let named = |id| {
         let node = graph.node(id);
-        if let Some(kernel) = target.own_kernel(node) {
-            return Some((node.name.clone(), kernel));
-        }
         // Layers that share a kernel are slices of its result.
         let is_part =
             matches!(node.op.channel_flow(), ChannelFlow::Slice { takes_length: true, .. });
@@ -83,10 +80,14 @@ fn kernels(graph: &Graph, target: &dyn Target) -> HashMap<String, KernelUse> {
             node.inputs.first().and_then(|input| input.value()).map(|port| graph.node(port.node));
         let runner =
             source.filter(|whole| is_part && whole.kind() == Kind::IntegerKernel).unwrap_or(node);
+        if let Some(kernel) = target.own_kernel(runner) {
+            return Some((node.name.clone(), kernel));
+        }
         let is_integer = runner.kind() == Kind::IntegerKernel;
         let operator = runner.op.full_name().to_owned();
-        (is_integer || Kind::WEIGHTED.contains(&runner.kind()))
-            .then(|| (node.name.clone(), KernelUse { operator, is_integer }))
+        (is_integer || Kind::WEIGHTED.contains(&runner.kind())).then(|| {
+            (node.name.clone(), KernelUse { operator, is_integer, has_4_bit_weights: false })
+        })
     };
     graph.nodes().into_iter().filter_map(named).collect()
 }

@@ -79,8 +79,11 @@ impl Target for Native {
 
     fn own_kernel(&self, node: &Node) -> Option<KernelUse> {
         let operator = node.op.full_name();
-        (operator == linear::INT4)
-            .then(|| KernelUse { operator: operator.to_owned(), is_integer: false })
+        (operator == linear::INT4).then(|| KernelUse {
+            operator: operator.to_owned(),
+            is_integer: false,
+            has_4_bit_weights: true,
+        })
     }
 
     fn tune(&self, graph: &mut Graph) -> Result<()> {
