@@ -2,7 +2,6 @@ use super::*;
 use crate::data::{Callee, Dataset};
 
 use crate::graph::{InPort, NodeId, Operand, OutPort, Patch};
-use crate::ops::Kind;
 use crate::targets::Export;
 use crate::testing::{Net, decibels, noise, run};
 use crate::weights::{Encoding, Quantized};
