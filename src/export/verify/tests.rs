@@ -2,6 +2,7 @@ use super::*;
 use crate::data::{Callee, Dataset};
 
 use crate::graph::{InPort, NodeId, Operand, OutPort, Patch};
+use crate::ops::Kind;
 use crate::targets::Export;
 use crate::testing::{Net, decibels, noise, run};
 use crate::weights::{Encoding, Quantized};
@@ -297,6 +298,9 @@ fn a_kernel_whose_inputs_all_round_to_zero_passes() {
 fn a_file_keeps_no_probe() {
     let graph = Stages::of(INDICES, Export::Cpu).lowered.without_probes().unwrap();
     let is_read = |id: &NodeId| !graph.readers(OutPort::first(*id)).is_empty();
-    let gives_nothing = |id: &NodeId| graph.node(*id).outputs.is_empty();
-    assert!(graph.nodes().iter().all(|id| gives_nothing(id) || is_read(id)));
+    let mut unread = graph.nodes();
+    unread.retain(|id| !is_read(id) && graph.kind(*id) != Kind::Output);
+    // Only the check that its kernels run on a CPU.
+    let operators: Vec<&str> = unread.iter().map(|id| graph.node(*id).op.name()).collect();
+    assert_eq!(operators, ["aten::_assert_scalar"]);
 }
