@@ -81,7 +81,10 @@ impl<'a, 'b> Guards<'a, 'b> {
             else {
                 continue;
             };
-            let least = range.min_val.as_i64().filter(|least| *least > UNCHECKED_MINIMUM);
+            // A sum of axes, such as the tokens in a cache and the new ones, has that minimum for each.
+            let terms = text.split(" + ").filter(|term| guards.symbols.contains_key(*term)).count();
+            let unchecked = UNCHECKED_MINIMUM * terms.max(1) as i64;
+            let least = range.min_val.as_i64().filter(|least| *least > unchecked);
             let bounds = [("ge", "least", least), ("le", "most", range.max_val.as_i64())];
             for (comparison, side, bound) in bounds {
                 let Some(bound) = bound else { continue };
