@@ -5,10 +5,17 @@
     python scripts/export_model.py hf:distilbert/distilgpt2 sentences.txt OUT
 
 DATA is a folder of images, or a file with a text in each line.
+
+With --cache, a model that generates is exported with its key-value cache and OUT/tokenizer.json.
+Only Whisper then needs DATA: a folder of WAV files with one channel of 16 bits at 16 kHz.
+
+    python scripts/export_model.py --cache hf:HuggingFaceTB/SmolLM2-135M OUT
+    python scripts/export_model.py --cache hf:openai/whisper-tiny speech/ OUT
 """
 
 import argparse
 import random
+import wave
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -68,19 +75,57 @@ def read_samples(data: Path, count: int) -> list[Any]:
     return [ImageOps.exif_transpose(Image.open(path)).convert("RGB") for path in some(files)]
 
 
+def read_sound(path: Path, rate: int) -> Any:
+    with wave.open(str(path)) as sound:
+        if (sound.getnchannels(), sound.getsampwidth(), sound.getframerate()) != (1, 2, rate):
+            raise SystemExit(f"{path} must have one channel of 16 bits at {rate} Hz")
+        frames = bytearray(sound.readframes(sound.getnframes()))
+    return (torch.frombuffer(frames, dtype=torch.int16) / 2**15).numpy()
+
+
+def speech_features(name: str, data: Path, count: int) -> dict[str, Tensor]:
+    import transformers
+
+    files = sorted(data.rglob("[!.]*.wav"))[:count]
+    if not files:
+        raise SystemExit(f"{data} holds no WAV files; tchpress reads text by itself, with --data")
+    extractor = transformers.AutoFeatureExtractor.from_pretrained(name)
+    rate = extractor.sampling_rate
+    sounds = [read_sound(path, rate) for path in files]
+    features = extractor(sounds, sampling_rate=rate, return_tensors="pt").input_features
+    return {"input_features": features.contiguous()}
+
+
+def export_generator(name: str, options: argparse.Namespace) -> None:
+    from cached_models import export_with_cache
+
+    options.out.mkdir(parents=True, exist_ok=True)
+    if options.data:
+        features = speech_features(name, options.data, options.samples)
+        save_file(features, options.out / "calibration.safetensors")
+    export_with_cache(name, options.out)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     parser.add_argument("model", metavar="SOURCE:NAME")
-    parser.add_argument("data", type=Path)
+    parser.add_argument("data", type=Path, nargs="?")
     parser.add_argument("out", type=Path)
     parser.add_argument("--samples", type=int, default=256)
     parser.add_argument("--max-length", type=int, default=128, help="in tokens")
+    parser.add_argument("--cache", action="store_true", help="for a model that generates")
     options = parser.parse_args()
     source, _, name = options.model.partition(":")
     if source not in SOURCES:
         parser.error(f"the source must be one of: {', '.join(SOURCES)}")
+    if options.cache:
+        if source != "hf":
+            parser.error("--cache is for Hugging Face's models")
+        return export_generator(name, options)
+    if not options.data:
+        parser.error("give DATA, or --cache for a model that generates")
     samples = read_samples(options.data, options.samples) if options.data.exists() else []
     if len(samples) < 2:
         parser.error(f"{options.data} must hold at least two images or lines")
