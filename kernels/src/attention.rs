@@ -1,4 +1,4 @@
-//! Scaled dot-product attention for short sequences, on which libtorch's own spends most of its time
+//! Scaled dot-product attention for short sequences and single queries, on which libtorch's own spends most of its time
 //! setting up small matrix products.
 
 use crate::threads::Tile;
@@ -25,7 +25,7 @@ pub struct Heads<'a> {
 
 impl<'a> Heads<'a> {
     #[inline(always)]
-    fn row(self, [sample, head]: [usize; 2], row: usize, length: usize) -> &'a [f32] {
+    pub fn row(self, [sample, head]: [usize; 2], row: usize, length: usize) -> &'a [f32] {
         &self.values[sample * self.strides[0] + head * self.strides[1] + row * self.strides[2]..]
             [..length]
     }
@@ -49,13 +49,15 @@ pub struct Sizes {
     pub keys: usize,
     /// Of one head.
     pub width: usize,
+    /// This many heads in a row read the same head of the keys and values.
+    pub sharing: usize,
 }
 
 impl Attention<'_> {
     /// `output` is `[samples, queries, heads, width]`.
     pub fn run(&self, output: &mut [f32]) -> Result<()> {
-        let Sizes { heads, queries, keys, width } = self.sizes;
-        let fits = width.is_multiple_of(LANES) && heads * queries * width > 0;
+        let Sizes { heads, queries, keys, width, sharing } = self.sizes;
+        let fits = width.is_multiple_of(LANES) && heads * queries * width * sharing > 0;
         ensure(fits, "a head's width must be a multiple of 16")?;
         let work = output.len() * keys * 2 * COST;
         Tile::whole(output, heads * width).share_out([queries, width], work, |tile| {
@@ -143,7 +145,11 @@ impl SimdOp for Attend<'_, '_> {
     #[inline(always)]
     fn eval<I: Isa>(self, isa: I) {
         let Self { attention, head, mut output } = self;
-        let Sizes { queries, width, .. } = attention.sizes;
+        let Sizes { queries, width, sharing, .. } = attention.sizes;
+        let shared = [head[0], head[1] / sharing];
+        if queries == 1 {
+            return attend_once(isa, attention, [head, shared], output.row(output.rows.start));
+        }
         let ops = isa.f32();
         let lanes = ops.len();
         let count = attention.keys_in_use(head).max(1);
@@ -155,12 +161,12 @@ impl SimdOp for Attend<'_, '_> {
         for at in 0..count {
             let matrix = &mut keys[at / lanes * lanes * width..];
             for (vector, channel) in
-                matrix.chunks_exact_mut(lanes).zip(attention.keys.row(head, at, width))
+                matrix.chunks_exact_mut(lanes).zip(attention.keys.row(shared, at, width))
             {
                 vector[at % lanes] = *channel;
             }
             for (part, vector) in
-                attention.values.row(head, at, width).chunks_exact(lanes).enumerate()
+                attention.values.row(shared, at, width).chunks_exact(lanes).enumerate()
             {
                 ops.store(ops.load(vector), &mut values[(part * count + at) * lanes..]);
             }
@@ -198,6 +204,39 @@ impl SimdOp for Attend<'_, '_> {
                     );
                 }
             }
+        }
+    }
+}
+
+/// For the one query of a step of decoding, which reads the cache where it lies.
+#[inline(always)]
+fn attend_once<I: Isa>(
+    isa: I,
+    attention: &Attention,
+    [head, shared]: [[usize; 2]; 2],
+    output: &mut [f32],
+) {
+    let Sizes { keys: count, width, .. } = attention.sizes;
+    let ops = isa.f32();
+    let lanes = ops.len();
+    let query = attention.queries.row(head, 0, width);
+    let mut scores = vec![0.0; count.next_multiple_of(lanes)];
+    for (at, score) in scores.iter_mut().enumerate().take(count) {
+        let key = attention.keys.row(shared, at, width);
+        let mut sum = ops.zero();
+        for (query, key) in query.chunks_exact(lanes).zip(key.chunks_exact(lanes)) {
+            sum = ops.mul_add(ops.load(query), ops.load(key), sum);
+        }
+        *score = ops.sum(sum) * attention.scale;
+    }
+    add_mask(isa, &mut scores, attention.mask.map(|mask| mask.row(head, 0, count)), count);
+    let share = exponentiate(isa, &mut scores);
+    output.fill(0.0);
+    for (at, weight) in scores.iter().enumerate().take(count) {
+        let weight = ops.splat(weight * share);
+        let value = attention.values.row(shared, at, width);
+        for (total, value) in output.chunks_exact_mut(lanes).zip(value.chunks_exact(lanes)) {
+            ops.store(ops.mul_add(ops.load(value), weight, ops.load(total)), total);
         }
     }
 }

@@ -7,7 +7,6 @@ mod activation;
 mod attention;
 mod convolution;
 mod depthwise;
-mod int4;
 mod int8;
 mod integer_product;
 #[cfg(feature = "libtorch")]
@@ -15,7 +14,9 @@ mod libtorch;
 #[cfg(test)]
 mod tests;
 mod threads;
+mod token_steps;
 mod tokens;
+mod weight_only;
 
 /// Makes the `tchpress::` operators known to libtorch. Call it before loading a `native` export.
 /// Further calls do nothing.

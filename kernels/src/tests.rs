@@ -4,9 +4,10 @@ use crate::activation::{Activation, Epilogue};
 use crate::attention::{Attention, Heads, Sizes};
 use crate::convolution::{Pointwise, Residual};
 use crate::depthwise::{Depthwise, Geometry};
-use crate::int4::{Groups, Int4Linear};
 use crate::int8::Int8Linear;
 use crate::integer_product::Filters;
+use crate::token_steps::{rms_norm, rotate};
+use crate::weight_only::{Groups, Int4Linear, Int8WeightLinear};
 use fastrand::Rng;
 use proptest::prelude::*;
 use proptest::sample::select;
@@ -174,9 +175,60 @@ proptest! {
     }
 
     #[test]
+    fn layers_with_8_bit_weights_alone(
+        rows in select(vec![0, 1, 3, 4, 19]),
+        inputs in select(vec![1usize, 70]),
+        filters in select(vec![1, 32, 70]),
+        seed: u64,
+    ) {
+        let mut random = Rng::with_seed(seed);
+        let codes = many(filters * inputs, || random.i8(..));
+        let scales = many(filters, || random.f32() / 300.0);
+        let [input, bias] = [rows * inputs, filters].map(|count| floats(&mut random, count));
+        let mut found = vec![f32::NAN; rows * filters];
+        Int8WeightLinear::pack(&codes, &scales, &bias).unwrap().run(&input, PLAIN, &mut found).unwrap();
+
+        let weight: Vec<f64> = (0..codes.len()).map(|at| f64::from(codes[at]) * f64::from(scales[at / inputs])).collect();
+        let tokens: Vec<f64> = input.iter().map(|value| f64::from(*value)).collect();
+        assert_near(&found, &linear(&tokens, &weight, &bias, PLAIN));
+    }
+
+    #[test]
+    fn rms_norms(rows in 0usize..40, width in select(vec![1, 16, 70]), seed: u64) {
+        let mut random = Rng::with_seed(seed);
+        let [input, gain] = [rows * width, width].map(|count| floats(&mut random, count));
+        let mut found = vec![f32::NAN; input.len()];
+        rms_norm(&input, &gain, 0.01, &mut found).unwrap();
+
+        let value = |at: usize| {
+            let squares: f64 = input[at / width * width..][..width].iter().map(|x| f64::from(x * x)).sum();
+            f64::from(input[at] * gain[at % width]) / (squares / width as f64 + 0.01).sqrt()
+        };
+        assert_near(&found, &(0..input.len()).map(value).collect::<Vec<_>>());
+    }
+
+    #[test]
+    fn rotations(samples in 1usize..3, heads in 1usize..4, tokens in 1usize..9, half in select(vec![1, 20]), seed: u64) {
+        let mut random = Rng::with_seed(seed);
+        let width = 2 * half;
+        let [input, cosines, sines] = [samples * heads, 1, 1].map(|copies| floats(&mut random, copies * tokens * width));
+        let whole = Heads { values: &input, strides: [heads * tokens * width, tokens * width, width] };
+        let table = |values| Heads { values, strides: [0, 0, width] };
+        let mut found = vec![f32::NAN; input.len()];
+        rotate([whole, table(&cosines), table(&sines)], [heads, tokens, width], &mut found).unwrap();
+
+        let value = |at: usize| {
+            let other = input[at / width * width + (at + half) % width];
+            f64::from(input[at] * cosines[at % cosines.len()] + other * sines[at % sines.len()])
+        };
+        assert_near(&found, &(0..input.len()).map(value).collect::<Vec<_>>());
+    }
+
+    #[test]
     fn attention(
         samples in 1usize..3,
         heads in 1usize..4,
+        shares_one_head: bool,
         queries in select(vec![1, 6, 13]),
         keys in select(vec![1, 16, 37]),
         width in select(vec![16, 48]),
@@ -188,7 +240,8 @@ proptest! {
         let added = many(samples * queries * keys, || if masked > Some(random.f32()) { f32::NEG_INFINITY } else { random.f32() });
         let by_token = |values, rows| Heads { values, strides: [rows * heads * width, width, heads * width] };
         let mask = masked.map(|_| Heads { values: &added, strides: [queries * keys, 0, keys] });
-        let sizes = Sizes { heads, queries, keys, width };
+        let sharing = if shares_one_head { heads } else { 1 };
+        let sizes = Sizes { heads, queries, keys, width, sharing };
         let mut found = vec![f32::NAN; q.len()];
         Attention { queries: by_token(&q, queries), keys: by_token(&k, keys), values: by_token(&v, keys), mask, sizes, scale: 0.2 }
             .run(&mut found)
@@ -196,7 +249,7 @@ proptest! {
 
         let mut expected = Vec::new();
         for (at, query) in q.chunks(width).enumerate() {
-            let start = |key: usize| ((at / heads / queries * keys + key) * heads + at % heads) * width;
+            let start = |key: usize| ((at / heads / queries * keys + key) * heads + at % heads / sharing) * width;
             let weight = |key: usize| {
                 let score: f32 = query.iter().zip(&k[start(key)..]).map(|(q, k)| q * k).sum();
                 f64::from(0.2 * score + masked.map_or(0.0, |_| added[at / heads * keys + key])).exp()

@@ -4,14 +4,15 @@
 use crate::Result;
 use crate::convolution::Pointwise;
 use crate::depthwise::Depthwise;
-use crate::int4::Int4Linear;
 use crate::int8::Int8Linear;
+use crate::weight_only::{Int4Linear, Int8WeightLinear};
 use std::collections::BTreeMap;
 use std::hash::{BuildHasher, RandomState};
 use std::sync::{Arc, PoisonError, RwLock};
 
 pub enum Layer {
     Int8(Int8Linear),
+    Int8Weights(Int8WeightLinear),
     Int4(Int4Linear),
     Pointwise(Pointwise),
     Depthwise(Depthwise),

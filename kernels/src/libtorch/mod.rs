@@ -15,8 +15,9 @@ use crate::activation::{Activation, Epilogue};
 use crate::attention::{Attention, Heads, Sizes};
 use crate::convolution::{Pointwise, Residual};
 use crate::depthwise::{Depthwise, Geometry};
-use crate::int4::{Groups, Int4Linear};
 use crate::int8::Int8Linear;
+use crate::token_steps;
+use crate::weight_only::{Groups, Int4Linear, Int8WeightLinear};
 use layers::Layer;
 use std::cell::RefCell;
 use std::ffi::{CString, c_char};
@@ -106,6 +107,11 @@ extern "C" fn tk_pack_int8(
 }
 
 #[unsafe(no_mangle)]
+extern "C" fn tk_pack_int8_weights(codes: Span<i8>, scales: Span<f32>, bias: Span<f32>) -> u64 {
+    keep(|| Int8WeightLinear::pack(codes.get(), scales.get(), bias.get()).map(Layer::Int8Weights))
+}
+
+#[unsafe(no_mangle)]
 extern "C" fn tk_pack_int4(
     codes: Span<u8>,
     scales: Span<f32>,
@@ -133,7 +139,7 @@ extern "C" fn tk_pack_depthwise(
     keep(|| Depthwise::pack(codes.get(), *size, scales.get(), bias.get()).map(Layer::Depthwise))
 }
 
-/// `max_code` is that of the input's codes, or 0 for a 4-bit layer.
+/// `max_code` is that of the input's codes, or 0 for a layer that takes floats.
 #[unsafe(no_mangle)]
 extern "C" fn tk_linear(
     key: u64,
@@ -150,6 +156,7 @@ extern "C" fn tk_linear(
             (Layer::Int8(layer), 1..) => {
                 layer.run(input.get(), max_code, epilogue, output.get_mut())
             }
+            (Layer::Int8Weights(layer), 0) => layer.run(input.get(), epilogue, output.get_mut()),
             (Layer::Int4(layer), 0) => layer.run(input.get(), epilogue, output.get_mut()),
             _ => Err(OTHER_KERNEL.to_owned()),
         }
@@ -231,4 +238,20 @@ extern "C" fn tk_attention(
         scale,
     };
     guarded(|| attention.run(output.get_mut())).is_some()
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn tk_rms_norm(
+    input: Span<f32>,
+    gain: Span<f32>,
+    epsilon: f32,
+    mut output: Span<f32>,
+) -> bool {
+    guarded(|| token_steps::rms_norm(input.get(), gain.get(), epsilon, output.get_mut())).is_some()
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn tk_rotate(inputs: &[Strided; 3], &sizes: &[usize; 3], mut output: Span<f32>) -> bool {
+    let inputs = inputs.each_ref().map(Strided::heads);
+    guarded(|| token_steps::rotate(inputs, sizes, output.get_mut())).is_some()
 }

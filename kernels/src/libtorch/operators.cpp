@@ -1,6 +1,7 @@
 // The `tchpress::` operators. Exported files name them, so a schema and its meaning never change: a
 // new one gets a new version.
 
+#include <ATen/ExpandUtils.h>
 #include <ATen/core/Tensor.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/ops/empty.h>
@@ -38,13 +39,16 @@ extern "C" {
 const char* tk_last_error();
 void tk_release(uint64_t key);
 uint64_t tk_pack_int8(Span<int8_t> codes, Span<float> scales, Span<float> bias, Span<float> input_factors);
+uint64_t tk_pack_int8_weights(Span<int8_t> codes, Span<float> scales, Span<float> bias);
 uint64_t tk_pack_int4(Span<uint8_t> codes, Span<float> scales, Span<uint8_t> zero_points, Span<float> bias, size_t inputs);
 uint64_t tk_pack_pointwise(Span<int8_t> codes, Span<float> scales, Span<float> bias);
 uint64_t tk_pack_depthwise(Span<int8_t> codes, const Pair& size, Span<float> scales, Span<float> bias);
 bool tk_linear(uint64_t key, Span<float> input, uint8_t max_code, Span<const char> activation, Span<float> residual, Span<float> output);
 bool tk_pointwise(uint64_t key, Span<uint8_t> input, Span<uint8_t> residual, float scale, Output& output);
 bool tk_depthwise(uint64_t key, Span<uint8_t> input, const std::array<Pair, 3>& geometry, Output& output);
-bool tk_attention(const std::array<Strided, 4>& inputs, const std::array<size_t, 4>& sizes, float scale, Span<float> output);
+bool tk_attention(const std::array<Strided, 4>& inputs, const std::array<size_t, 5>& sizes, float scale, Span<float> output);
+bool tk_rms_norm(Span<float> input, Span<float> gain, float epsilon, Span<float> output);
+bool tk_rotate(const std::array<Strided, 3>& inputs, const std::array<size_t, 3>& sizes, Span<float> output);
 }
 
 namespace {
@@ -105,6 +109,12 @@ Tensor pack_int8(const Tensor& codes, const Tensor& scales, const Tensor& bias, 
   return owning(key, codes.size(0), codes.size(1));
 }
 
+Tensor pack_int8_weights(const Tensor& codes, const Tensor& scales, const Tensor& bias) {
+  require_weight(codes, 2, bias);
+  const auto key = tk_pack_int8_weights(Dense<int8_t>(codes, "codes"), Dense<float>(scales, "scales"), Dense<float>(bias, "bias"));
+  return owning(key, codes.size(0), codes.size(1));
+}
+
 Tensor pack_int4(const Tensor& codes, const Tensor& scales, const Tensor& zero_points, const Tensor& bias, int64_t inputs) {
   require_weight(codes, 3, bias);
   TORCH_CHECK(scales.numel() == codes.size(0) * codes.size(1), "there must be one scale for each group");
@@ -134,7 +144,7 @@ Tensor linear_int8(const Tensor& input, const Tensor& packed, int64_t max_code, 
   return linear(input, packed, max_code, activation, residual);
 }
 
-Tensor linear_int4(const Tensor& input, const Tensor& packed, c10::string_view activation, const std::optional<Tensor>& residual) {
+Tensor linear_on_floats(const Tensor& input, const Tensor& packed, c10::string_view activation, const std::optional<Tensor>& residual) {
   return linear(input, packed, 0, activation, residual);
 }
 
@@ -196,7 +206,7 @@ Tensor conv_depthwise(const Tensor& input, const Tensor& packed, bool gives_code
   return result;
 }
 
-// With more keys than this, libtorch's own attention is the faster.
+// With more keys than this, libtorch's own attention is the faster, unless there is one query.
 constexpr int64_t MOST_KEYS = 80;
 
 bool has_heads(const Tensor& tensor) {
@@ -218,19 +228,46 @@ bool fits_attention(const Tensor& query, const Tensor& key, const Tensor& value,
   if (!has_heads(query) || !has_heads(key) || !has_heads(value) || (mask && !has_heads(*mask))) return false;
   for (const int axis : {0, 1, 2})
     if (mask && mask->size(axis) != 1 && mask->size(axis) != query.size(axis)) return false;
-  return key.sizes() == value.sizes() && key.sizes().slice(0, 2) == query.sizes().slice(0, 2) && key.size(3) == query.size(3) &&
-         key.size(3) % 16 == 0 && key.size(2) <= MOST_KEYS && (!mask || mask->size(3) == key.size(2));
+  return key.sizes() == value.sizes() && key.size(0) == query.size(0) && query.size(1) % key.size(1) == 0 &&
+         key.size(3) == query.size(3) && key.size(3) % 16 == 0 && (key.size(2) <= MOST_KEYS || query.size(2) == 1) &&
+         (!mask || mask->size(3) == key.size(2));
 }
 
+// Keys and values may have fewer heads than the queries, which then share them.
 Tensor attention(const Tensor& query, const Tensor& key, const Tensor& value, const std::optional<Tensor>& mask,
                  std::optional<double> scale) {
-  if (!fits_attention(query, key, value, mask)) return at::scaled_dot_product_attention(query, key, value, mask, 0, false, scale);
+  if (!fits_attention(query, key, value, mask)) {
+    const bool shares_heads = query.dim() == 4 && key.dim() == 4 && key.size(1) < query.size(1);
+    return at::scaled_dot_product_attention(query, key, value, mask, 0, false, scale, shares_heads);
+  }
+  const size_t sharing = query.size(1) / key.size(1);
   const size_t heads = query.size(1), queries = query.size(2), keys = key.size(2), width = key.size(3);
   // Token by token, as libtorch's own lies.
   const Dense<float> output(at::empty({query.size(0), query.size(2), query.size(1), query.size(3)}, at::kFloat), "output");
   const std::array inputs{strided(query), strided(key), strided(value), mask ? strided(*mask) : Strided{}};
-  TORCH_CHECK(tk_attention(inputs, {heads, queries, keys, width}, scale.value_or(1 / std::sqrt(width)), output), tk_last_error());
+  TORCH_CHECK(tk_attention(inputs, {heads, queries, keys, width, sharing}, scale.value_or(1 / std::sqrt(width)), output), tk_last_error());
   return output.tensor.transpose(1, 2);
+}
+
+Tensor own_rms_norm(const Tensor& input, const Tensor& gain, double epsilon) {
+  TORCH_CHECK(input.dim() > 0 && gain.dim() == 1 && input.size(-1) == gain.size(0), "a gain of the shape ", gain.sizes(),
+              " got the shape ", input.sizes());
+  const Dense<float> output(at::empty(input.sizes(), at::kFloat), "output");
+  TORCH_CHECK(tk_rms_norm(Dense<float>(input, "input"), Dense<float>(gain, "gain"), epsilon, output), tk_last_error());
+  return output.tensor;
+}
+
+// `input * cosines + input.roll(shift, -1) * sines`.
+Tensor rotate(const Tensor& input, const Tensor& cosines, const Tensor& sines, int64_t shift) {
+  const auto broadcasts = [&](const Tensor& table) {
+    return has_heads(table) && table.size(3) == input.size(3) && at::is_expandable_to(table.sizes(), input.sizes());
+  };
+  if (!has_heads(input) || shift != input.size(3) - shift || !broadcasts(cosines) || !broadcasts(sines))
+    return input.mul(cosines).addcmul(input.roll(shift, -1), sines);
+  const size_t heads = input.size(1), tokens = input.size(2), width = input.size(3);
+  const Dense<float> output(at::empty(input.sizes(), at::kFloat), "output");
+  TORCH_CHECK(tk_rotate({strided(input), strided(cosines), strided(sines)}, {heads, tokens, width}, output), tk_last_error());
+  return output.tensor;
 }
 
 // A file calls this first, so that libtorch names it if the operators are missing.
@@ -253,7 +290,11 @@ void define_all() {
   define<pack_int8>(library, "pack_int8_v1(Tensor codes, Tensor scales, Tensor bias, Tensor? input_factors) -> Tensor");
   define<linear_int8>(library, "linear_int8_v1(Tensor input, Tensor packed, int max_code, str activation, Tensor? residual) -> Tensor");
   define<pack_int4>(library, "pack_int4_v1(Tensor codes, Tensor scales, Tensor zero_points, Tensor bias, int inputs) -> Tensor");
-  define<linear_int4>(library, "linear_int4_v1(Tensor input, Tensor packed, str activation, Tensor? residual) -> Tensor");
+  define<pack_int8_weights>(library, "pack_int8_weights_v1(Tensor codes, Tensor scales, Tensor bias) -> Tensor");
+  define<linear_on_floats>(library, "linear_int8_weights_v1(Tensor input, Tensor packed, str activation, Tensor? residual) -> Tensor");
+  define<own_rms_norm>(library, "rms_norm_v1(Tensor input, Tensor gain, float epsilon) -> Tensor");
+  define<rotate>(library, "rotate_v1(Tensor input, Tensor cosines, Tensor sines, int shift) -> Tensor");
+  define<linear_on_floats>(library, "linear_int4_v1(Tensor input, Tensor packed, str activation, Tensor? residual) -> Tensor");
   define<attention>(library, "attention_v1(Tensor query, Tensor key, Tensor value, Tensor? mask, float? scale) -> Tensor");
   define<pack_pointwise>(library, "pack_pointwise_v1(Tensor codes, Tensor scales, Tensor bias) -> Tensor");
   define<conv_pointwise>(library, "conv_pointwise_v1(Tensor input, Tensor packed, bool gives_codes, Tensor? residual, float residual_scale) -> Tensor");
