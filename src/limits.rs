@@ -17,6 +17,8 @@ pub(crate) const IMAGE_PIXELS: u64 = 250_000_000;
 /// For `--resize` and `--crop`.
 pub(crate) const IMAGE_SIDE: u32 = 8192;
 pub(crate) const TEXT_BYTES: u64 = 4 << 30;
+/// In one list of a model's state.
+pub(crate) const STATE_TENSORS: usize = 4096;
 pub(crate) const TOKENS: usize = 1 << 20;
 
 /// How deep the brackets of JSON go, outside its strings and comments.

@@ -42,7 +42,7 @@ impl Selection {
         };
         let mut selection = Self::default();
         let mut taken = HashSet::new();
-        for id in graph.weighted_nodes(context.body) {
+        for id in context.weighted_nodes(graph) {
             let layer = eligible(id);
             selection.choices.push((id, layer.as_ref().err().cloned()));
             selection.layers.extend(layer.ok().filter(|layer| taken.insert(layer.weight)));
@@ -119,6 +119,7 @@ pub(super) fn other_layers(graph: &Graph, context: &Context) -> Vec<Layer> {
             && layer.shape[0] > 1
     };
     let mut layers = graph.other_layers();
+    layers.retain(|layer| context.owns(graph, layer.node, Some(layer.weight)));
     layers.retain(|layer| context.training.is_none() || is_direct(layer));
     layers
 }

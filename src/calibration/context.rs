@@ -3,7 +3,7 @@
 use super::{Cache, GraphCache, MemoryBudget};
 use crate::data::Feed;
 use crate::error::{Error, Result};
-use crate::graph::{BlockId, Graph};
+use crate::graph::{BlockId, Graph, NodeId, WeightId};
 use crate::plan::TrainingLength;
 use crate::summary::Reporter;
 use crate::targets::Target;
@@ -12,6 +12,8 @@ use tch::Device;
 pub(crate) struct Context<'a> {
     /// The method to compress.
     pub body: BlockId,
+    /// The bodies of an encoder and its decoder, if both get data. Each has its own algorithms.
+    pub encoder_and_decoder: Option<[BlockId; 2]>,
     /// As it was written, to say where a fault is.
     pub config: &'a serde_json::Value,
     /// The model before any algorithm changed it.
@@ -37,6 +39,24 @@ pub(crate) struct Context<'a> {
 }
 
 impl Context<'_> {
+    /// Whether the layer at this node is for this context's algorithms. An encoder has those whose
+    /// weights the decoder does not read, and the decoder has all others.
+    pub fn owns(&self, graph: &Graph, node: NodeId, weight: Option<WeightId>) -> bool {
+        let Some([encoder, decoder]) = self.encoder_and_decoder else { return true };
+        let is_under = |body| match weight {
+            Some(weight) => graph.weight_readers_under(weight, body).next().is_some(),
+            None => graph.body_of(node) == body,
+        };
+        (is_under(encoder) && !is_under(decoder)) == (self.body == encoder)
+    }
+
+    /// The nodes with weights that it [owns](Self::owns), those of its own method first.
+    pub fn weighted_nodes(&self, graph: &Graph) -> Vec<NodeId> {
+        let mut nodes = graph.weighted_nodes(self.body);
+        nodes.retain(|id| self.owns(graph, *id, graph.layer(*id).map(|layer| layer.weight)));
+        nodes
+    }
+
     /// What earlier candidates have measured on `graph` with the calibration data.
     pub fn measured_on(&self, graph: &Graph) -> Result<GraphCache> {
         match self.training {

@@ -123,13 +123,13 @@ impl Survey<'_> {
             self.stage,
             walk.batches.clone().into_iter().enumerate(),
             |(index, batch)| -> Result<()> {
+                seen.set(batch.start);
                 walk.advance(&stretch, index, |frame| {
                     stretch
                         .executor
                         .run_past(frame, last)
                         .map_err(|cause| self.feed.misfit(batch, &cause))
                 })?;
-                seen.set(seen.get() + batch.samples);
                 Ok(())
             },
         )?;

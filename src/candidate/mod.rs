@@ -28,6 +28,8 @@ pub(crate) struct Candidate {
     pub graph: Graph,
     /// In the order in which they run.
     pub algorithms: Vec<Box<dyn Algorithm>>,
+    /// The same again for an encoder that is a method of its own, or else none.
+    encoder_algorithms: Vec<Box<dyn Algorithm>>,
     /// The graph before rounding, from which layers are restored or blamed. `None` in training.
     unrounded: Option<Graph>,
 }
@@ -45,6 +47,7 @@ impl Settings {
     fn context<'a>(&'a self, prepared: &'a Prepared) -> Context<'a> {
         Context {
             body: prepared.method.body,
+            encoder_and_decoder: prepared.bodies().try_into().ok(),
             config: self.config.source(),
             reference: &prepared.reference,
             calibration: prepared.feeds.calibration.as_ref(),
@@ -66,6 +69,17 @@ impl Settings {
             most_samples_per_call: prepared.most_samples_per_call,
         }
     }
+
+    fn encoder_context<'a>(&'a self, prepared: &'a Prepared) -> Option<Context<'a>> {
+        let encoder = prepared.encoder.as_ref()?;
+        Some(Context {
+            body: encoder.method.body,
+            calibration: encoder.calibration.as_ref(),
+            example: Some(&encoder.example),
+            output: None,
+            ..self.context(prepared)
+        })
+    }
 }
 
 impl Candidate {
@@ -77,7 +91,31 @@ impl Candidate {
             prepared.keep_original_results();
         }
         let algorithms = constraints::around(settings.config.algorithms());
-        Ok(Self { prepared, settings, graph, algorithms, unrounded: None })
+        let encoder_algorithms = match prepared.encoder {
+            Some(_) => constraints::around(settings.config.algorithms()),
+            None => Vec::new(),
+        };
+        Ok(Self { prepared, settings, graph, algorithms, encoder_algorithms, unrounded: None })
+    }
+
+    pub fn all_algorithms(&self) -> impl Iterator<Item = &Box<dyn Algorithm>> {
+        self.encoder_algorithms.iter().chain(&self.algorithms)
+    }
+
+    /// Takes each algorithm through one phase, in the encoder and then in the other method.
+    fn run_phase(
+        &mut self,
+        mut phase: impl FnMut(&mut dyn Algorithm, &mut Graph, &Context) -> Result<()>,
+    ) -> Result<()> {
+        let context = self.settings.context(&self.prepared);
+        let encoder = self.settings.encoder_context(&self.prepared);
+        for (at, algorithm) in self.algorithms.iter_mut().enumerate() {
+            if let Some(context) = &encoder {
+                phase(self.encoder_algorithms[at].as_mut(), &mut self.graph, context)?;
+            }
+            phase(algorithm.as_mut(), &mut self.graph, &context)?;
+        }
+        Ok(())
     }
 
     pub fn context(&self) -> Context<'_> {
@@ -91,24 +129,21 @@ impl Candidate {
 
     /// Has the algorithms decide where to act, without reading weights or data.
     pub fn place(&mut self) -> Result<()> {
-        let (algorithms, graph, context) = self.parts();
-        algorithms.iter_mut().try_for_each(|algorithm| algorithm.place(graph, &context))
+        self.run_phase(|algorithm, graph, context| algorithm.place(graph, context))
     }
 
     /// Restructures the graph, places the algorithms, and fits them.
     pub fn fit(&mut self) -> Result<()> {
         let _allocator = self.graph.expands_weights().then(AllocatorMode::releasing);
-        let (algorithms, graph, context) = self.parts();
-        algorithms.iter_mut().try_for_each(|algorithm| algorithm.restructure(graph, &context))?;
+        self.run_phase(|algorithm, graph, context| algorithm.restructure(graph, context))?;
         self.place()?;
-        let (algorithms, graph, context) = self.parts();
         let mut unrounded = None;
-        for algorithm in algorithms {
+        self.run_phase(|algorithm, graph, context| {
             if context.training.is_none() && algorithm.rounds() {
                 unrounded.get_or_insert_with(|| graph.clone());
             }
-            algorithm.fit(graph, &context)?;
-        }
+            algorithm.fit(graph, context)
+        })?;
         self.unrounded = unrounded;
         release_spare_memory();
         Ok(())
@@ -142,7 +177,7 @@ impl Candidate {
     fn stripped_of(&self, counts: impl Fn(&dyn Algorithm) -> bool) -> Result<Graph> {
         let mut graph = self.graph.clone();
         graph.detach_weights()?;
-        let algorithms = || self.algorithms.iter().filter(|algorithm| counts(algorithm.as_ref()));
+        let algorithms = || self.all_algorithms().filter(|algorithm| counts(algorithm.as_ref()));
         algorithms().try_for_each(|algorithm| algorithm.strip(&mut graph))?;
         algorithms().try_for_each(|algorithm| algorithm.shrink(&mut graph))?;
         record_examples(

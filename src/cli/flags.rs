@@ -226,11 +226,17 @@ pub struct ScoringFlags {
 #[derive(Args)]
 pub struct RunFlags {
     /// The method that data goes to
-    #[arg(long, value_name = "NAME", default_value = "forward")]
+    #[arg(long, value_name = "NAME", default_value = crate::model::FORWARD)]
     pub method: String,
     /// An argument of that method which is no tensor, as JSON or plain text (repeatable)
     #[arg(long, value_name = "NAME=VALUE", value_parser = argument)]
     pub arg: Vec<(String, serde_json::Value)>,
+    /// An argument that an output feeds, with its first shape, where that is not found (repeatable)
+    #[arg(long, value_name = "ARG[=OUTPUT][:SHAPE]")]
+    pub state: Vec<String>,
+    /// A token that a decoder's answers start with (repeatable) [default: the model's, or the padding]
+    #[arg(long, value_name = "ID", value_delimiter = ',')]
+    pub start_token: Vec<i64>,
     /// A shared library with the model's custom operators (repeatable)
     #[arg(long, value_name = "FILE")]
     pub load_library: Vec<PathBuf>,
@@ -274,6 +280,9 @@ pub struct ReadingFlags {
     /// The column of labels
     #[arg(long, value_name = "NAME", requires = "tokenizer")]
     pub label_column: Option<String>,
+    /// The column of answers for a decoder [default: guessed, or else what the model generates]
+    #[arg(long, value_name = "NAME", requires = "tokenizer")]
+    pub target_column: Option<String>,
 }
 
 fn positive() -> RangedU64ValueParser<usize> {

@@ -2,6 +2,7 @@
 
 use super::flags::{InputFlags, PlanFlags, ReadingFlags, RunFlags, WorkFlags};
 use super::terminal::Terminal;
+use crate::model::FORWARD;
 use crate::{Config, DataOptions, Dataset, Model, Result, Session, SessionBuilder};
 use serde_json::{Value as Json, json};
 use std::path::{Path, PathBuf};
@@ -71,6 +72,9 @@ impl WorkFlags {
             "--any-size": self.run.any_size.then_some(true), "--skip-padding": self.skip_padding.then_some(true),
             "--resize": resize, "--crop": crop, "--mean": mean, "--std": std,
             "--max-length": max_length, "--text-column": text_column, "--label-column": label_column,
+            "--target-column": self.run.reading.target_column,
+            "--state": (!self.run.state.is_empty()).then_some(&self.run.state),
+            "--start-token": (!self.run.start_token.is_empty()).then_some(&self.run.start_token),
         })
     }
 }
@@ -110,6 +114,7 @@ impl RunFlags {
             max_length,
             text_column,
             label_column,
+            target_column,
         } = &self.reading;
         let options = DataOptions::default()
             .with(*resize, DataOptions::resize)
@@ -119,7 +124,8 @@ impl RunFlags {
             .with(tokenizer, DataOptions::tokenizer)
             .with(*max_length, DataOptions::max_length)
             .with(text_column.iter().map(String::as_str), DataOptions::text_column)
-            .with(label_column.as_deref(), DataOptions::label_column);
+            .with(label_column.as_deref(), DataOptions::label_column)
+            .with(target_column.as_deref(), DataOptions::target_column);
         Dataset::open_with(path, &options)
     }
 
@@ -131,7 +137,11 @@ impl RunFlags {
     pub fn load(&self, path: &Path) -> Result<Model> {
         self.threads.into_iter().for_each(tch::set_num_threads);
         self.load_library.iter().try_for_each(crate::load_library)?;
-        let model = Model::load(path, self.device)?.with_method(&self.method)?;
+        let mut model = Model::load(path, self.device)?.with_start_tokens(&self.start_token);
+        if self.method != FORWARD {
+            model = model.with_method(&self.method)?;
+        }
+        let model = self.state.iter().try_fold(model, |model, spec| model.with_state(spec))?;
         let model = if self.any_size { model.with_any_size()? } else { model };
         self.arg
             .iter()

@@ -68,7 +68,13 @@ impl Binding {
         }
     }
 
-    fn find(name: &str, ty: &Type, columns: &[Column]) -> Option<Self> {
+    /// Whether the columns have the argument at this `position`, by its name or its number.
+    pub fn is_given(argument: &Argument, position: usize, columns: &[Column]) -> bool {
+        let names = [argument.name.clone(), positional_name(position)];
+        names.iter().any(|name| Self::find(name, &argument.ty, columns).is_some())
+    }
+
+    pub fn find(name: &str, ty: &Type, columns: &[Column]) -> Option<Self> {
         if let Some(at) = columns.iter().position(|column| column.name == name) {
             return Self::whole(at, ty, columns);
         }

@@ -19,7 +19,8 @@ pub(crate) struct TrainingBatch {
 impl Feed {
     /// A last, smaller batch is left out, as BatchNorm cannot learn from a single sample.
     pub fn full_batches(&self) -> usize {
-        (self.sample_count() / self.batch_size()).max(1)
+        let size = if self.has_sequences() { 1 } else { self.batch_size() };
+        (self.sample_count() / size).max(1)
     }
 
     /// Calls `consume` on this rank's part of the full batches at `positions`, while another thread reads the next.
@@ -32,7 +33,10 @@ impl Feed {
         let size = self.batch_size().min(self.sample_count());
         let read = |position: usize| -> Result<TrainingBatch> {
             let part = ranks.part_of(size);
-            let batch = self.batch_of(position * size + part.start, part.len());
+            let batch = match &self.sequences {
+                Some(sequences) => sequences.trained_on(self, position),
+                None => self.batch_of(position * size + part.start, part.len()),
+            };
             Ok(TrainingBatch {
                 arguments: self.call(batch)?,
                 labels: self.labels(batch)?,

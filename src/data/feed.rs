@@ -3,8 +3,9 @@
 use super::example::InputSpec;
 use super::samples::{Conversion, Layout, Samples};
 use crate::error::{Error, Result};
-use crate::libtorch::Value;
+use crate::libtorch::{Signature, Value};
 use indexmap::IndexMap;
+use std::any::Any;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use tch::{Device, Tensor};
 
@@ -18,14 +19,46 @@ pub(crate) struct Feed {
     order: Vec<(usize, usize)>,
     batch_size: usize,
     is_dynamic: bool,
+    /// Present if each sample is a sequence of calls.
+    pub(super) sequences: Option<Arc<dyn Sequencing>>,
+    /// It gives the calls of the sequences' encoder.
+    pub(super) serves_encoder: bool,
 }
 
-/// `size` samples from `start`, of which the first `samples` count; the rest fill a fixed batch.
+/// `size` samples from `start`, of which the first `samples` count; the rest fill a fixed batch. In a
+/// sequence, all are copies of one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Batch {
-    start: usize,
+    pub start: usize,
     pub size: usize,
     pub samples: usize,
+    pub step: Step,
+}
+
+/// The tokens of one call, or in a stream, its one sample. All are counted from the sequence's start.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub(crate) struct Step {
+    pub from: usize,
+    pub to: usize,
+}
+
+/// Makes each of a feed's samples a sequence of calls.
+pub(super) trait Sequencing: Any + Send + Sync {
+    fn is_stream(&self) -> bool;
+    fn generates(&self) -> bool;
+    /// Of the method that `feed` has calls of.
+    fn signature(&self, feed: &Feed) -> &Signature;
+    fn batches(&self, feed: &Feed, purpose: Calls) -> Vec<Batch>;
+    fn example_step(&self, feed: &Feed, position: usize) -> Step;
+    fn trained_on(&self, feed: &Feed, position: usize) -> Batch;
+    fn call(&self, feed: &Feed, batch: Batch, device: Device) -> Result<Vec<Value>>;
+    fn labels(&self, feed: &Feed, batch: Batch) -> Result<Option<Tensor>>;
+}
+
+pub(super) enum Calls {
+    /// For this many samples.
+    Calibrated(usize),
+    Scored,
 }
 
 impl Feed {
@@ -43,6 +76,8 @@ impl Feed {
             order: Vec::new(),
             batch_size: 1,
             is_dynamic: false,
+            sequences: None,
+            serves_encoder: false,
         }
     }
 
@@ -66,8 +101,28 @@ impl Feed {
         self.regroup();
     }
 
+    /// Each call has one sample, in as many copies as the model needs.
+    pub(super) fn arrange_sequences(
+        &mut self,
+        layout: Layout,
+        conversion: Conversion,
+        rows: usize,
+    ) {
+        self.arrange(layout, conversion, 1, false);
+        self.order.iter_mut().for_each(|(_, group)| *group = 0);
+        self.batch_size = rows;
+    }
+
+    pub(super) fn set_dynamic(&mut self, is_dynamic: bool) {
+        self.is_dynamic = is_dynamic;
+    }
+
+    /// A stream keeps its order.
     pub fn shuffled(&self, seed: u64) -> Self {
         let mut shuffled = self.clone();
+        if self.is_stream() {
+            return shuffled;
+        }
         fastrand::Rng::with_seed(seed).shuffle(&mut shuffled.order);
         shuffled.regroup();
         shuffled
@@ -100,8 +155,11 @@ impl Feed {
         feed
     }
 
-    /// Has no effect if the model takes only one batch size.
+    /// Has no effect if the model takes only one batch size, or sequences.
     pub fn in_batches_of(self, size: usize) -> Self {
+        if self.sequences.is_some() {
+            return self;
+        }
         let mut feed = Self { batch_size: self.batch_of(0, size).size, ..self };
         feed.regroup();
         feed
@@ -123,13 +181,41 @@ impl Feed {
         self.batch_size
     }
 
+    /// Whether each sample is a sequence of calls.
+    pub fn has_sequences(&self) -> bool {
+        self.sequences.is_some()
+    }
+
+    /// Whether its samples are consecutive parts of one stream, and so must keep their order.
+    pub fn is_stream(&self) -> bool {
+        self.sequences.as_ref().is_some_and(|sequences| sequences.is_stream())
+    }
+
+    /// Whether the model scores next tokens, which are then the labels.
+    pub fn generates(&self) -> bool {
+        self.sequences
+            .as_ref()
+            .is_some_and(|sequences| sequences.generates() && !self.serves_encoder)
+    }
+
     /// Whether the model takes any batch size.
     pub fn is_dynamic(&self) -> bool {
         self.is_dynamic
     }
 
+    /// All samples. Sequences have more single steps than in calibration.
+    pub fn scored_batches(&self) -> Vec<Batch> {
+        match &self.sequences {
+            Some(sequences) => sequences.batches(self, Calls::Scored),
+            None => self.batches(usize::MAX),
+        }
+    }
+
     /// The first `limit` samples.
     pub fn batches(&self, limit: usize) -> Vec<Batch> {
+        if let Some(sequences) = &self.sequences {
+            return sequences.batches(self, Calls::Calibrated(self.sample_count().min(limit)));
+        }
         let runs = self.order[..self.sample_count().min(limit)]
             .chunk_by(|a, b| a.1 == b.1)
             .flat_map(|run| run.chunks(self.batch_size));
@@ -139,6 +225,7 @@ impl Feed {
                 start,
                 size: if self.is_dynamic { run.len() } else { self.batch_size },
                 samples: run.len(),
+                step: Step::default(),
             })
         };
         runs.scan(0, batch).collect()
@@ -154,7 +241,8 @@ impl Feed {
     /// A batch of `size` from `start` if the model takes one, or else of its own size.
     pub fn batch_of(&self, start: usize, size: usize) -> Batch {
         let size = if self.is_dynamic { size } else { self.batch_size };
-        Batch { start, size, samples: size }
+        let step = self.sequences.as_ref().map(|sequences| sequences.example_step(self, start));
+        Batch { start, size, samples: size, step: step.unwrap_or_default() }
     }
 
     /// The arguments of one call: fresh tensors, which the model may overwrite.
@@ -163,22 +251,35 @@ impl Feed {
     }
 
     pub fn call_on(&self, batch: Batch, device: Device) -> Result<Vec<Value>> {
-        self.samples().call(&self.members(batch), device)
+        match &self.sequences {
+            Some(sequences) => sequences.call(self, batch, device),
+            None => self.samples().call(&self.members(batch), device),
+        }
     }
 
     pub fn has_labels(&self) -> bool {
-        self.samples().has_labels()
+        match self.sequences.is_some() && !self.is_stream() {
+            true => self.generates(),
+            false => self.samples().has_labels(),
+        }
     }
 
     pub fn labels(&self, batch: Batch) -> Result<Option<Tensor>> {
-        self.samples().labels(&self.members(batch))
+        match &self.sequences {
+            Some(sequences) => sequences.labels(self, batch),
+            None => self.samples().labels(&self.members(batch)),
+        }
     }
 
     pub fn specs(&self, batch: Batch) -> Result<Vec<InputSpec>> {
         let spec = |(name, tensor): (String, Tensor)| {
             Ok(InputSpec::new(Some(name), tensor.size(), tensor.f_kind()?))
         };
-        self.samples().tensors(&self.members(batch))?.into_iter().map(spec).collect()
+        let tensors = match &self.sequences {
+            Some(sequences) => sequences.signature(self).tensors(&self.call(batch)?)?,
+            None => self.samples().tensors(&self.members(batch))?,
+        };
+        tensors.into_iter().map(spec).collect()
     }
 
     /// The tensors of a call, as `--input` spells them.
@@ -188,7 +289,12 @@ impl Feed {
 
     /// The error for a model that fails on `batch`.
     pub fn misfit(&self, batch: Batch, cause: &Error) -> Error {
-        let inputs = self.describe(batch).unwrap_or_default().join(", ");
+        const SHOWN_TENSORS: usize = 12;
+        let mut inputs = self.describe(batch).unwrap_or_default();
+        if inputs.len() > SHOWN_TENSORS {
+            inputs.splice(SHOWN_TENSORS.., ["etc.".to_owned()]);
+        }
+        let inputs = if inputs.is_empty() { "a sample".to_owned() } else { inputs.join(", ") };
         let samples = self.samples();
         let origin = samples.origin(self.sample_at(batch.start)).unwrap_or(&self.origin);
         Error::Data(format!("{origin}: the model cannot run on {inputs}: {cause}"))

@@ -1,17 +1,14 @@
 //! NaN in the data, which is a fault unless the model itself replaces it.
 
 use super::Feed;
+use super::callee::Callee;
 use super::feed::Batch;
 use super::samples::first_with_nan;
 use crate::error::{Error, Result};
-use crate::libtorch::Value;
 
 impl Feed {
-    /// `run` calls the model.
-    pub(super) fn refuse_harmful_nan(
-        &self,
-        run: impl Fn(Vec<Value>) -> Result<Value>,
-    ) -> Result<()> {
+    pub(super) fn refuse_harmful_nan(&self, callee: &Callee) -> Result<()> {
+        let run = |call| tch::no_grad(|| callee.module.call(&callee.signature.name, call));
         if !self.samples().has_nan()? {
             return Ok(());
         }
@@ -27,7 +24,9 @@ impl Feed {
     }
 
     fn place_of_nan(&self, batch: Batch) -> Result<Option<String>> {
-        for sample in self.members(batch) {
+        // In a stream, a batch starts where its sequence does.
+        let offset = if self.is_stream() { batch.step.from } else { 0 };
+        for sample in self.members(Batch { start: batch.start + offset, ..batch }) {
             let samples = self.samples();
             if let Some(name) = first_with_nan(samples.tensors(&[sample])?)? {
                 let origin = samples.origin(sample).unwrap_or(self.origin());

@@ -14,6 +14,7 @@ pub struct DataOptions {
     pub(super) max_length: Option<usize>,
     pub(super) text_columns: Vec<String>,
     pub(super) label_column: Option<String>,
+    pub(super) target_column: Option<String>,
 }
 
 impl DataOptions {
@@ -59,6 +60,11 @@ impl DataOptions {
         Self { label_column: Some(name.to_owned()), ..self }
     }
 
+    /// Names the column that holds what an encoder-decoder model should answer.
+    pub fn target_column(self, name: &str) -> Self {
+        Self { target_column: Some(name.to_owned()), ..self }
+    }
+
     pub(super) fn has_image_settings(&self) -> bool {
         self.resize.or(self.crop).is_some() || self.mean.is_some() || self.std.is_some()
     }
@@ -67,6 +73,7 @@ impl DataOptions {
         self.tokenizer.is_some()
             || self.max_length.is_some()
             || self.label_column.is_some()
+            || self.target_column.is_some()
             || !self.text_columns.is_empty()
     }
 }

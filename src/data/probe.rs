@@ -1,40 +1,25 @@
 //! Finds how a dataset fits a model, by trying: what a file holds, which types, and which batch size.
 
 use super::binding::LABELS;
-use super::column::{Column, Storage, is_float};
+use super::callee::Callee;
+use super::column::{Column, Storage};
+use super::conversions::conversions;
 use super::dataset::{Dataset, Source};
 use super::feed::{Batch, Feed};
-use super::images::ImageNeeds;
 use super::packing::Packing;
 use super::part::Part;
-use super::samples::{Conversion, Layout, Samples};
+use super::samples::{Layout, Samples};
+use super::sequence::{Given, Wiring};
+use super::text::Text;
 use super::tokens::Field;
 use crate::error::{Error, Result};
-use crate::libtorch::{Module, Signature, Value};
-use tch::{Device, Kind};
+use crate::libtorch::{Signature, Value};
+use tch::Kind;
 
 /// Tried in turn on a model whose batch size was baked in by tracing.
 const FIXED_BATCH_SIZES: [usize; 10] = [1, 2, 3, 4, 5, 6, 8, 16, 32, 64];
 /// A file with more rows than this is never tried as one call.
 const MAX_ROWS_IN_A_CALL: usize = 256;
-
-type SideFor<'a> = &'a dyn Fn(ImageNeeds) -> u32;
-
-/// The method that data goes to.
-pub(crate) struct Callee<'a> {
-    pub module: &'a Module,
-    pub signature: &'a Signature,
-    /// Where the feed is to put its calls, once the module has been tried on them.
-    pub device: Device,
-    /// The type of the model's weights.
-    pub floats: Kind,
-    /// The batch size that it was exported with.
-    pub example_batch_size: Option<usize>,
-    /// The largest batch to try on a model that does not take every size.
-    pub most_samples: usize,
-    /// What it wants of images, given a side to try it on for what is known so far.
-    pub images: &'a dyn Fn(SideFor) -> ImageNeeds,
-}
 
 impl Feed {
     /// Checks the data, and that the model runs on it.
@@ -46,29 +31,24 @@ impl Feed {
         if batch_size == Some(0) {
             return Err(Error::Config("the batch size must be at least 1".to_owned()));
         }
-        let (parts, calls) = match source {
-            Source::Parts(parts) => (join_arrays(&origin, parts, target.signature)?, Vec::new()),
-            Source::Text(text) => {
-                (vec![text.into_part(origin.clone(), target.signature)?], Vec::new())
+        let feed = match source {
+            Source::Parts(parts) => {
+                let parts = join_arrays(&origin, parts, target.signature)?;
+                Self::of_parts(origin, parts, target, batch_size)?
             }
+            Source::Text(text) => Self::of_text(origin, text, target, batch_size)?,
             Source::Images(images) => {
                 let needs = (target.images)(&|needs| images.geometry(needs).crop);
-                (vec![images.into_part(origin.clone(), needs)?], Vec::new())
+                let part = images.into_part(origin.clone(), needs)?;
+                Self::of_parts(origin, vec![part], target, batch_size)?
             }
-            Source::Calls(calls) => (Vec::new(), calls),
+            Source::Calls(calls) => {
+                let samples = Samples::new(Vec::new(), calls, target.signature)?;
+                Self::of_calls(origin, samples, target, batch_size)?
+            }
         };
-        let mut feed = Self::of_one_sample_at_a_time(
-            origin,
-            Samples::new(parts, calls, target.signature)?,
-            target.module.device,
-        );
-        feed.fit(target, batch_size)?;
-        feed.refuse_harmful_nan(|call| {
-            tch::no_grad(|| target.module.call(&target.signature.name, call))
-        })?;
-        feed.label_next_tokens(target)?;
         let samples = feed.samples();
-        samples.unused_columns().for_each(|column| {
+        samples.unused_columns().filter(|_| feed.sequences.is_none()).for_each(|column| {
             tracing::warn!("{}: the model has no argument for `{}`", feed.origin(), column.name)
         });
         if let Some([from, _]) = samples.conversion.channels {
@@ -80,6 +60,63 @@ impl Feed {
         }
         drop(samples);
         Ok(feed.on(target.device))
+    }
+
+    fn of_parts(
+        origin: String,
+        parts: Vec<Part>,
+        target: &Callee,
+        batch_size: Option<usize>,
+    ) -> Result<Self> {
+        let Some(wiring) = Wiring::find(target, Given::Columns(&parts[0].columns))? else {
+            let samples = Samples::new(parts, Vec::new(), target.signature)?;
+            return Self::of_calls(origin, samples, target, batch_size);
+        };
+        let samples = Samples::new(parts, Vec::new(), &wiring.data)?;
+        Self::of_sequences(origin, samples, target, wiring, None)?.confirmed(target, batch_size)
+    }
+
+    fn of_text(
+        origin: String,
+        text: Text,
+        target: &Callee,
+        batch_size: Option<usize>,
+    ) -> Result<Self> {
+        if let Some(wiring) = Wiring::find(target, Given::Text)? {
+            let is_optional = wiring.is_optional() && target.sequence.state.is_empty();
+            let part = text.without_labels().into_part(origin.clone(), &wiring.data)?;
+            let samples = Samples::new(vec![part], Vec::new(), &wiring.data)?;
+            match Self::of_sequences(origin.clone(), samples, target, wiring, text.targets.clone())
+            {
+                // A classifier may take a state that nobody gives it, or a second text.
+                Err(Error::Data(_)) if is_optional => {}
+                Ok(feed) if is_optional && !feed.generates() => {}
+                Ok(feed) if !feed.generates() && !feed.has_state() => tracing::warn!(
+                    "{origin}: the model scores no next tokens, so each of its arguments for ids gets the same text"
+                ),
+                other => return other?.confirmed(target, batch_size),
+            }
+        }
+        let part = text.into_part(origin.clone(), target.signature)?;
+        let samples = Samples::new(vec![part], Vec::new(), target.signature)?;
+        Self::of_calls(origin, samples, target, batch_size)
+    }
+
+    /// Each batch is one call.
+    fn of_calls(
+        origin: String,
+        samples: Samples,
+        target: &Callee,
+        batch_size: Option<usize>,
+    ) -> Result<Self> {
+        if !target.sequence.start_tokens.is_empty() {
+            tracing::warn!("--start-token has no effect, as no decoder lacks its tokens");
+        }
+        let mut feed = Self::of_one_sample_at_a_time(origin, samples, target.module.device);
+        feed.fit(target, batch_size)?;
+        feed.refuse_harmful_nan(target)?;
+        feed.label_next_tokens(target)?;
+        Ok(feed)
     }
 
     fn fit(&mut self, target: &Callee, wanted: Option<usize>) -> Result<()> {
@@ -214,55 +251,6 @@ fn layouts(
         layouts.extend([(Layout::Call, Some(1)), (Layout::Sample, Some(1))]);
     }
     layouts
-}
-
-/// The likeliest first: NumPy's float64 and int32 are rarely what a model takes.
-fn conversions(samples: &Samples, floats: Kind) -> Vec<Conversion> {
-    let inputs = || samples.columns().filter(|column| column.name != LABELS);
-    let has = |accepts: &dyn Fn(Kind) -> bool| inputs().any(|column| accepts(column.kind));
-    let float_kinds = match inputs().map(|column| column.kind).find(|kind| is_float(*kind)) {
-        None => vec![None],
-        Some(Kind::Double) => vec![Some(floats), Some(Kind::Float), None],
-        Some(stored) => [None]
-            .into_iter()
-            .chain([floats, Kind::Float].into_iter().filter(|kind| *kind != stored).map(Some))
-            .collect(),
-    };
-    let integer_kinds = if has(&|kind| matches!(kind, Kind::Int8 | Kind::Int16 | Kind::Int)) {
-        vec![Some(Kind::Int64), None]
-    } else {
-        vec![None]
-    };
-    let is_narrow = |axis: i64| {
-        inputs().any(|column| {
-            matches!(column.shape.len(), 3 | 4)
-                && is_float(column.kind)
-                && column.shape[axis as usize + column.shape.len() - 4] <= 4
-        })
-    };
-    let moves = [None]
-        .into_iter()
-        .chain([[3, 1], [1, 3]].into_iter().filter(|[from, _]| is_narrow(*from)).map(Some));
-    let paddings = if inputs().any(|column| matches!(column.storage, Storage::Tokens(..))) {
-        &[false, true][..]
-    } else {
-        &[false]
-    };
-    let mut all = Vec::new();
-    for (channels, floats) in
-        moves.flat_map(|channels| float_kinds.iter().map(move |floats| (channels, *floats)))
-    {
-        for integers in &integer_kinds {
-            all.extend(paddings.iter().map(|pads_fully| Conversion {
-                floats,
-                integers: *integers,
-                channels,
-                pads_fully: *pads_fully,
-            }));
-        }
-    }
-    all.dedup();
-    all
 }
 
 /// What to say after the model has failed on the data.

@@ -5,7 +5,7 @@ use super::column::{Column, Storage, is_float, is_signed_integer};
 use super::packing::{self, Packing};
 use super::part::Part;
 use super::positions::Roles;
-use super::tokens::Field;
+use super::tokens::{Field, Tokens};
 use crate::error::{Error, Result};
 use crate::libtorch::{GivenCall, Module, Signature, Value};
 use crate::weights::fresh_copy;
@@ -98,6 +98,14 @@ impl Samples {
 
     pub fn columns(&self) -> impl Iterator<Item = &Column> {
         self.parts.first().into_iter().flat_map(|part| &part.columns)
+    }
+
+    /// Nothing unless the data is text.
+    pub fn tokens(&self) -> Option<&Tokens> {
+        self.columns().find_map(|column| match &column.storage {
+            Storage::Tokens(tokens, _) => Some(&**tokens),
+            _ => None,
+        })
     }
 
     pub fn unused_columns(&self) -> impl Iterator<Item = &Column> {
@@ -199,11 +207,7 @@ impl Samples {
 
     /// Those of a call, by their dotted names.
     pub fn tensors(&self, samples: &[usize]) -> Result<Vec<(String, Tensor)>> {
-        let values = self.signature.arguments.iter().zip(self.call(samples, Device::Cpu)?);
-        let tensors = values
-            .map(|(argument, value)| value.tensors(&argument.name))
-            .collect::<Result<Vec<_>>>()?;
-        Ok(tensors.into_iter().flatten().collect())
+        self.signature.tensors(&self.call(samples, Device::Cpu)?)
     }
 
     pub fn has_labels(&self) -> bool {

@@ -11,8 +11,12 @@ use std::collections::HashSet;
 pub(crate) struct Fingerprint([u8; 32]);
 
 impl Feed {
-    /// A random choice, as files are often sorted by class. The samples keep their order.
+    /// A random choice, as files are often sorted by class. The samples keep their order. Of a
+    /// stream, it is the end.
     pub fn random_part(&self, count: usize, seed: u64) -> Self {
+        if self.is_stream() {
+            return self.at_positions(|position| position + count >= self.sample_count());
+        }
         let mut generator = fastrand::Rng::with_seed(seed);
         let chosen: HashSet<usize> =
             generator.choose_multiple(0..self.sample_count(), count).into_iter().collect();

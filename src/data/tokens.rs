@@ -33,6 +33,7 @@ pub(super) struct Tokens {
     /// What samples are padded to for a model that takes only one length.
     pub full_length: usize,
     pub vocabulary: usize,
+    pub end_of_text: Option<u32>,
 }
 
 impl Tokens {

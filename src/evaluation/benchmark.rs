@@ -3,9 +3,10 @@
 use super::LoadedMethod;
 use crate::data::{Batch, Dataset, Feed};
 use crate::error::{Error, Result};
+use crate::libtorch::Value;
 use crate::metrics::{Latency, time_in_turns};
 use crate::model::Model;
-use crate::summary::{Benchmark, Progress, Reporter, Timing};
+use crate::summary::{Benchmark, GenerationSpeed, Progress, Reporter, Timing};
 use std::time::Duration;
 use tch::Device;
 
@@ -72,21 +73,18 @@ impl BenchmarkBuilder<'_> {
         let sizes = if self.batch_sizes.is_empty() { vec![own_size] } else { self.batch_sizes };
         let mut timings = Vec::new();
         self.progress.each("timing", sizes, |batch_size| -> Result<()> {
-            let batch = feed.batch_of(0, batch_size);
-            let contenders = self
-                .models
-                .iter()
-                .map(|model| Ok(Contender { model: model.loaded_method()?, feed, batch }));
-            let contenders: Vec<Contender> = contenders.collect::<Result<_>>()?;
-            let times = latencies(&contenders, BUDGET_PER_MODEL * contenders.len() as u32)?;
+            let methods = self.models.iter().map(|model| model.loaded_method());
+            let methods: Vec<LoadedMethod> = methods.collect::<Result<_>>()?;
+            let times = time(&methods, feed, batch_size, BUDGET_PER_MODEL * methods.len() as u32)?;
             timings.extend(self.models.iter().enumerate().map(|(position, model)| Timing {
                 model: model.name.clone(),
                 position,
                 file_bytes: model.file_bytes,
                 batch_size,
-                latency_ms: times[position].median,
-                latency_spread_ms: times[position].spread(),
-                speedup: times[0].median / times[position].median,
+                latency_ms: times[position].latency.median,
+                latency_spread_ms: times[position].latency.spread(),
+                generation: times[position].generation,
+                speedup: times[0].latency.median / times[position].latency.median,
             }));
             Ok(())
         })?;
@@ -94,19 +92,54 @@ impl BenchmarkBuilder<'_> {
     }
 }
 
-pub(crate) struct Contender<'a> {
-    pub model: LoadedMethod<'a>,
-    pub feed: &'a Feed,
-    pub batch: Batch,
+pub(crate) struct Timed {
+    /// For a model that generates, that of one step.
+    pub latency: Latency,
+    pub generation: Option<GenerationSpeed>,
 }
 
-pub(crate) fn latencies(contenders: &[Contender], budget: Duration) -> Result<Vec<Latency>> {
-    let calls = contenders.iter().map(|c| c.feed.call_on(c.batch, c.model.module.device));
+/// The call whose latency [`time`] gives.
+pub(crate) fn timed_batch(feed: &Feed, batch_size: usize) -> Batch {
+    feed.prefill_and_step(batch_size).map_or_else(|| feed.batch_of(0, batch_size), |[_, step]| step)
+}
+
+pub(crate) fn time(
+    models: &[LoadedMethod],
+    feed: &Feed,
+    batch_size: usize,
+    budget: Duration,
+) -> Result<Vec<Timed>> {
+    let batch = timed_batch(feed, batch_size);
+    let calls = models.iter().map(|model| feed.call_on(batch, model.module.device));
     let calls = calls.collect::<Result<Vec<_>>>()?;
-    time_in_turns(contenders.len(), budget, |index| {
-        let Contender { model, feed, batch } = &contenders[index];
-        model.call(feed, *batch, calls[index].clone())?;
-        if let Device::Cuda(index) = model.module.device {
+    let steps = latencies(models, budget, |at| models[at].call(feed, batch, calls[at].clone()))?;
+    let Some([prefill, _]) = feed.prefill_and_step(batch_size) else {
+        return Ok(steps.into_iter().map(|latency| Timed { latency, generation: None }).collect());
+    };
+    let prefills = latencies(models, budget, |at| models[at].run(feed, prefill))?;
+    let prompt_tokens = feed.prompt_tokens(prefill);
+    let per_second =
+        |tokens: usize, latency: Latency| 1e3 * (tokens * batch.size) as f64 / latency.median;
+    let timed = |(latency, prefill): (Latency, Latency)| {
+        let generation = GenerationSpeed {
+            prompt_tokens,
+            prefill_ms: prefill.median,
+            prefill_tokens_per_second: prompt_tokens.map(|tokens| per_second(tokens, prefill)),
+            decode_tokens_per_second: per_second(batch.step.to - batch.step.from, latency),
+        };
+        Timed { latency, generation: Some(generation) }
+    };
+    Ok(steps.into_iter().zip(prefills).map(timed).collect())
+}
+
+fn latencies(
+    models: &[LoadedMethod],
+    budget: Duration,
+    call: impl Fn(usize) -> Result<Value>,
+) -> Result<Vec<Latency>> {
+    time_in_turns(models.len(), budget, |index| {
+        call(index)?;
+        if let Device::Cuda(index) = models[index].module.device {
             tch::Cuda::synchronize(index as i64);
         }
         Ok(())

@@ -1,6 +1,6 @@
 //! Scores a model's answers, batch by batch, on labels and against a reference.
 
-use crate::data::{Batch, Feed};
+use crate::data::{Batch, Carried, Feed};
 use crate::error::Result;
 use crate::libtorch::Value;
 use crate::metrics::{
@@ -10,8 +10,8 @@ use crate::summary::{Evaluation, Reporter};
 use indexmap::IndexMap;
 use tch::Tensor;
 
-/// Gives a model's result for a batch.
-pub(crate) type Runner<'a> = &'a dyn Fn(Batch) -> Result<Value>;
+/// Gives a model's result for a batch, given what it has carried from the one before.
+pub(crate) type Runner<'a> = &'a dyn Fn(Batch, &mut Carried) -> Result<Value>;
 
 /// What is scored, and by what.
 #[derive(Clone, Default)]
@@ -33,14 +33,19 @@ impl Evaluator {
         let mut outputs: IndexMap<String, Fidelity> = IndexMap::new();
         let mut scoring: Option<Result<Scoring>> = None;
         let mut chosen_name = String::new();
-        progress.each("evaluating", feed.batches(usize::MAX), |batch| -> Result<()> {
-            let result = model(batch)?;
-            let wanted = reference.map(|reference| reference(batch)).transpose()?;
+        let [mut of_model, mut of_reference] = <[Carried; 2]>::default();
+        let perplexity = feed.generates().then(|| "perplexity".parse()).transpose()?;
+        let metric = self.metric.as_ref().or(perplexity.as_ref());
+        progress.each("evaluating", feed.scored_batches(), |batch| -> Result<()> {
+            let result = model(batch, &mut of_model)?;
+            let wanted = reference.map(|run| run(batch, &mut of_reference)).transpose()?;
             let labels =
                 feed.labels(batch)?.map(|labels| without_filling(labels, batch)).transpose()?;
-            let (name, chosen) = self.chosen_output(&result, batch)?;
-            let chosen_reference =
-                wanted.as_ref().map(|wanted| self.chosen_output(wanted, batch)).transpose()?;
+            let (name, chosen) = self.chosen_output(&result, feed, batch)?;
+            let chosen_reference = wanted
+                .as_ref()
+                .map(|wanted| self.chosen_output(wanted, feed, batch))
+                .transpose()?;
             let chosen_answers = Answers {
                 output: &chosen,
                 reference: chosen_reference.as_ref().map(|(_, tensor)| tensor),
@@ -48,11 +53,11 @@ impl Evaluator {
                 follows_inputs: true,
                 may_have_classes: true,
             };
-            self.add_to_metric(&mut scoring, &chosen_answers)?;
+            self.add_to_metric(metric, &mut scoring, &chosen_answers)?;
             let is_for_vectors = matches!(&scoring, Some(Ok(scoring)) if scoring.is_for_vectors());
 
-            let mut references = tensors_of(wanted.as_ref(), batch)?;
-            for (output_name, output) in tensors_of(Some(&result), batch)? {
+            let mut references = tensors_of(wanted.as_ref(), feed, batch)?;
+            for (output_name, output) in tensors_of(Some(&result), feed, batch)? {
                 let reference = references.swap_remove(&output_name);
                 let answers = match output_name == name {
                     true => Answers { may_have_classes: !is_for_vectors, ..chosen_answers },
@@ -102,7 +107,8 @@ impl Evaluator {
     /// Finds on one batch what would otherwise fail only after the model is compressed.
     pub fn check(&self, model: Runner, feed: &Feed) -> Result<()> {
         let batch = feed.batch_of(0, 1);
-        let (_, output) = self.chosen_output(&model(batch)?, batch)?;
+        let (_, output) =
+            self.chosen_output(&model(batch, &mut Carried::default())?, feed, batch)?;
         let labels = feed.labels(batch)?;
         self.metric.as_ref().map_or(Ok(()), |metric| {
             Scoring::new(Some(metric), &output, labels.as_ref())?.add(
@@ -116,11 +122,12 @@ impl Evaluator {
     /// Starts the metric at the first batch. Only one that was asked for fails the evaluation.
     fn add_to_metric(
         &self,
+        metric: Option<&Metric>,
         scoring: &mut Option<Result<Scoring>>,
         answers: &Answers,
     ) -> Result<()> {
         let Answers { output, reference, labels, .. } = *answers;
-        let start = || Scoring::new(self.metric.as_ref(), reference.unwrap_or(output), labels);
+        let start = || Scoring::new(metric, reference.unwrap_or(output), labels);
         let updated = scoring
             .take()
             .unwrap_or_else(start)
@@ -144,14 +151,22 @@ impl Evaluator {
             || feed.specs(batch)?.iter().any(|input| input.shape.first() == Some(&rows)))
     }
 
-    fn chosen_output(&self, result: &Value, batch: Batch) -> Result<(String, Tensor)> {
-        let (name, tensor) = choose_output(result, self.output.as_deref())?;
+    fn chosen_output(&self, result: &Value, feed: &Feed, batch: Batch) -> Result<(String, Tensor)> {
+        let (name, tensor) =
+            choose_output(result, self.output.as_deref().or(feed.answer_output()))?;
         Ok((name, without_filling(tensor, batch)?))
     }
 }
 
-fn tensors_of(result: Option<&Value>, batch: Batch) -> Result<IndexMap<String, Tensor>> {
-    let tensors = result.map(|result| result.tensors("output")).transpose()?.unwrap_or_default();
+/// State is judged by what it does to later outputs.
+fn tensors_of(
+    result: Option<&Value>,
+    feed: &Feed,
+    batch: Batch,
+) -> Result<IndexMap<String, Tensor>> {
+    let mut tensors =
+        result.map(|result| result.tensors("output")).transpose()?.unwrap_or_default();
+    tensors.retain(|(name, _)| !feed.is_state(name));
     tensors.into_iter().map(|(name, tensor)| Ok((name, without_filling(tensor, batch)?))).collect()
 }
 

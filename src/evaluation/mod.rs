@@ -4,14 +4,14 @@ mod benchmark;
 mod evaluator;
 
 pub use benchmark::BenchmarkBuilder;
-pub(crate) use benchmark::{Contender, latencies};
+pub(crate) use benchmark::{time, timed_batch};
 pub(crate) use evaluator::Evaluator;
 
-use crate::data::{Batch, Dataset, Feed};
+use crate::data::{Batch, Caller, Carried, Dataset, Feed};
 use crate::error::{Error, Result};
 use crate::libtorch::{Module, Value};
 use crate::metrics::{Metric, OutputTraits, VERDICT_TARGET};
-use crate::model::Model;
+use crate::model::{FeedOptions, Model};
 use crate::summary::{Evaluation, Progress, Reporter};
 
 /// Made by [`Model::evaluate`].
@@ -90,7 +90,12 @@ impl<'a> EvaluationBuilder<'a> {
     /// Runs the model on all of the data. NaN or infinity where the reference is finite is an error.
     pub fn run(mut self) -> Result<Evaluation> {
         let _guard = tch::no_grad_guard();
-        let feed = self.model.feed(self.data, self.batch_size)?;
+        let options = FeedOptions {
+            batch_size: self.batch_size,
+            original: self.reference,
+            ..FeedOptions::default()
+        };
+        let feed = self.model.feed_with(self.data, options)?;
         let mut reference = self.reference.map(Model::loaded_method).transpose()?;
         let zeroed = match (self.skips_padding, self.reference) {
             (false, _) => None,
@@ -145,7 +150,13 @@ impl LoadedMethod<'_> {
     }
 
     pub fn run(&self, feed: &Feed, batch: Batch) -> Result<Value> {
-        self.call(feed, batch, feed.call_on(batch, self.module.device)?)
+        self.run_on(feed, batch, &mut Carried::default())
+    }
+
+    /// Like [`Self::run`], for a caller that goes through a sequence's steps in order.
+    pub fn run_on(&self, feed: &Feed, batch: Batch, carried: &mut Carried) -> Result<Value> {
+        let call = |method: &str, arguments| self.module.call(method, arguments);
+        feed.run(self.method, batch, Caller { call: &call, device: self.module.device }, carried)
     }
 
     pub fn score(
@@ -155,9 +166,11 @@ impl LoadedMethod<'_> {
         evaluator: &Evaluator,
         progress: &Reporter,
     ) -> Result<Evaluation> {
-        let reference = reference.map(|reference| move |batch| reference.run(feed, batch));
+        let reference = reference.map(|reference| {
+            move |batch, carried: &mut Carried| reference.run_on(feed, batch, carried)
+        });
         evaluator.score(
-            &|batch| self.run(feed, batch),
+            &|batch, carried| self.run_on(feed, batch, carried),
             reference.as_ref().map(|run| run as _),
             feed,
             progress,

@@ -34,13 +34,16 @@ pub(super) fn record_all_branches(graph: &mut Graph, body: BlockId, feed: &Feed)
     record_examples(graph, body, feed, EXAMPLE_BATCH_SIZE)
 }
 
-/// Runs the method once and records the shape and type of every tensor.
+/// Runs the method once, after any encoder, and records the shape and type of every tensor.
 pub(crate) fn record_examples(
     graph: &mut Graph,
     body: BlockId,
     feed: &Feed,
     batch_size: usize,
 ) -> Result<()> {
+    if let Some((encoder, feed)) = feed.encoder() {
+        record_examples(graph, graph.method(encoder)?.body, &feed, batch_size)?;
+    }
     record_call(graph, body, feed.device(), feed.call(feed.batch_of(0, batch_size))?)
 }
 

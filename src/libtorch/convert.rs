@@ -131,6 +131,15 @@ impl Value {
 }
 
 impl Signature {
+    /// Those among a call's `values`, by their dotted names.
+    pub fn tensors(&self, values: &[Value]) -> Result<Vec<(String, Tensor)>> {
+        let mut tensors = Vec::new();
+        for (argument, value) in self.arguments.iter().zip(values) {
+            tensors.extend(value.tensors(&argument.name)?);
+        }
+        Ok(tensors)
+    }
+
     /// The method's arguments from the leading ones that are given; the rest take their defaults.
     pub fn bind(
         &self,

@@ -11,6 +11,16 @@ use tch::Kind;
 /// Keeps wrong guesses at the input cheap. It is eight images of the usual size.
 const GUESSED_ELEMENTS: i64 = 8 * 3 * 224 * 224;
 
+#[derive(Clone, Copy, Default)]
+pub(crate) struct FeedOptions<'a> {
+    pub batch_size: Option<usize>,
+    /// The largest batch to try on a model that does not take every size.
+    pub most_samples: Option<usize>,
+    /// The model whose answers a decoder gets, if that is another.
+    pub original: Option<&'a Model>,
+    pub will_train: bool,
+}
+
 impl Model {
     /// Empty unless the method came from a `.pt2`.
     fn exported_inputs(&self) -> &[ExportedInput] {
@@ -40,8 +50,19 @@ impl Model {
             );
         }
         let fixed = inputs.iter().filter(|input| input.axes.iter().any(|axis| axis.is_fixed));
-        let shapes: Vec<String> =
-            fixed.map(|input| format!("`{}` as {}", input.name, input.pattern())).collect();
+        let fixed: Vec<&ExportedInput> = fixed.collect();
+        let alike = fixed.chunk_by(|a, b| a.pattern() == b.pattern());
+        let shapes: Vec<String> = alike
+            .flat_map(|inputs| match inputs {
+                [first, _, .., last] => {
+                    vec![format!("`{}` to `{}` as {}", first.name, last.name, first.pattern())]
+                }
+                few => few
+                    .iter()
+                    .map(|input| format!("`{}` as {}", input.name, input.pattern()))
+                    .collect(),
+            })
+            .collect();
         if !shapes.is_empty() {
             tracing::info!(
                 "some axes were exported as fixed, so the result takes only {}; --any-size lifts that",
@@ -61,15 +82,11 @@ impl Model {
     }
 
     pub(crate) fn feed(&self, dataset: Dataset, batch_size: Option<usize>) -> Result<Feed> {
-        self.feed_within(dataset, batch_size, usize::MAX)
+        self.feed_with(dataset, FeedOptions { batch_size, ..FeedOptions::default() })
     }
 
-    fn feed_within(
-        &self,
-        dataset: Dataset,
-        batch_size: Option<usize>,
-        most_samples: usize,
-    ) -> Result<Feed> {
+    pub(crate) fn feed_with(&self, dataset: Dataset, options: FeedOptions) -> Result<Feed> {
+        let FeedOptions { batch_size, most_samples, original, will_train } = options;
         let signature = &self.bound_signature()?;
         let examples = self.example_inputs().unwrap_or_default();
         let example = examples.first().map_or(&[][..], |first| &first.shape);
@@ -108,10 +125,15 @@ impl Model {
             &Callee {
                 module: &self.module,
                 signature,
+                graph: self.graph.as_ref().ok(),
+                examples: &examples,
+                sequence: &self.sequence,
+                teacher: &original.unwrap_or(self).module,
+                will_train,
                 device: self.device,
                 floats,
                 example_batch_size,
-                most_samples,
+                most_samples: most_samples.unwrap_or(usize::MAX),
                 images: &images,
             },
             batch_size,
@@ -140,8 +162,10 @@ impl Model {
         {
             let elements: i64 = specs.iter().map(|spec| spec.shape.iter().product::<i64>()).sum();
             let most_samples = (GUESSED_ELEMENTS / elements.max(1)).max(2) as usize;
-            if let Ok(feed) = Dataset::from_specs(&specs)
-                .and_then(|example| self.feed_within(example, None, most_samples))
+            let options =
+                FeedOptions { most_samples: Some(most_samples), ..FeedOptions::default() };
+            if let Ok(feed) =
+                Dataset::from_specs(&specs).and_then(|example| self.feed_with(example, options))
             {
                 let shapes: Vec<String> = specs.iter().map(ToString::to_string).collect();
                 tracing::info!(

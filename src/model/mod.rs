@@ -2,16 +2,21 @@
 
 mod inputs;
 
+pub(crate) use inputs::FeedOptions;
+
+use crate::data::{SequenceOptions, StateSpec, decoder_method};
 use crate::error::{Error, Result, suggestion};
 use crate::export::{self};
 use crate::graph::Graph;
 use crate::import;
 use crate::import::ModelFile;
-use crate::libtorch::{Literal, Module, Signature, Value, require_device};
+use crate::libtorch::{Argument, Literal, Module, Signature, Value, require_device};
 use std::collections::HashMap;
 use std::fmt;
 use std::path::{Path, PathBuf};
 use tch::{Device, IValue};
+
+pub(crate) const FORWARD: &str = "forward";
 
 /// A TorchScript or `torch.export` model. Compressing it never changes it.
 pub struct Model {
@@ -24,6 +29,7 @@ pub struct Model {
     method: String,
     /// Values for the arguments that data does not give.
     arguments: HashMap<String, Literal>,
+    sequence: SequenceOptions,
     pub(crate) device: Device,
 }
 
@@ -62,19 +68,24 @@ impl Model {
         if graph.as_ref().is_ok_and(Graph::has_state) {
             module.mark_stateful();
         }
+        let has_forward = module.signatures.iter().any(|method| method.name == FORWARD);
+        let decoder = decoder_method(&module.signatures).filter(|_| !has_forward);
+        let method = decoder.map_or(FORWARD, |decoder| &decoder.name).to_owned();
         Ok(Self {
             module,
+            sequence: SequenceOptions::default(),
             arguments: HashMap::new(),
             graph: graph.map_err(|error| error.to_string()),
             path: std::path::absolute(path).map_err(|error| Error::file(path, error))?,
             name: path.display().to_string(),
             file_bytes: path.metadata().map_err(|error| Error::file(path, error))?.len(),
-            method: "forward".to_owned(),
+            method,
             device,
         })
     }
 
-    /// Chooses the method that data goes to, instead of `forward`.
+    /// Chooses the method that data goes to, instead of `forward`. A model without one that has methods
+    /// to encode and to decode goes by the latter.
     pub fn with_method(self, name: &str) -> Result<Self> {
         let model = Self { method: name.to_owned(), ..self };
         model.signature()?;
@@ -83,13 +94,7 @@ impl Model {
 
     /// Gives an argument of that method which is no tensor, for every call that data makes.
     pub fn with_argument(mut self, name: &str, value: impl Into<IValue>) -> Result<Self> {
-        let Signature { name: method, arguments, .. } = self.signature()?;
-        let argument =
-            arguments.iter().find(|argument| argument.name == name).ok_or_else(|| {
-                let hint =
-                    suggestion(name, arguments.iter().map(|argument| argument.name.as_str()));
-                Error::Config(format!("`{method}` has no argument `{name}`{hint}"))
-            })?;
+        let argument = self.argument(name)?;
         let value =
             Value::from_ivalue(&value.into(), &argument.ty, &|tensor| Ok(tensor.shallow_clone()));
         let literal = value.and_then(|value| Literal::from_value(&value)).ok().flatten();
@@ -102,6 +107,36 @@ impl Model {
         let literal = literal.ok_or_else(misfit)?;
         self.arguments.insert(name.to_owned(), literal);
         Ok(self)
+    }
+
+    /// Says that an argument is state, which an output of the call before feeds, for a model where
+    /// that is not found. It is written `ARGUMENT[=OUTPUT][:SHAPE]`, such as `past=1:1x3x0x64`. The
+    /// shape is that of each of its tensors at the first call, for one sample.
+    pub fn with_state(mut self, spec: &str) -> Result<Self> {
+        let spec: StateSpec = spec.parse()?;
+        if !self.argument(spec.root())?.ty.holds_tensors() {
+            return Err(Error::Config(format!(
+                "`{}` holds no tensor, so it is no state",
+                spec.root()
+            )));
+        }
+        self.sequence.state.push(spec);
+        Ok(self)
+    }
+
+    /// The tokens that a decoder's answers start with. By default they are those that the model's
+    /// file names, or else the tokenizer's padding.
+    pub fn with_start_tokens(mut self, ids: &[i64]) -> Self {
+        self.sequence.start_tokens = ids.to_vec();
+        self
+    }
+
+    fn argument(&self, name: &str) -> Result<&Argument> {
+        let Signature { name: method, arguments, .. } = self.signature()?;
+        arguments.iter().find(|argument| argument.name == name).ok_or_else(|| {
+            let hint = suggestion(name, arguments.iter().map(|argument| argument.name.as_str()));
+            Error::Config(format!("`{method}` has no argument `{name}`{hint}"))
+        })
     }
 
     /// Leaves a method out of what is exported.

@@ -4,7 +4,7 @@ use super::Needs;
 use super::holdout::FittingData;
 use crate::data::{Dataset, Feed};
 use crate::error::{Error, Result};
-use crate::model::Model;
+use crate::model::{FeedOptions, Model};
 use crate::summary::ScoredOn;
 
 const TRAINING_BATCH_SIZE: usize = 64;
@@ -44,8 +44,10 @@ impl Feeds {
         let batch_size = datasets
             .batch_size
             .or(needs.training_batch_size.filter(|_| datasets.training.is_some()));
+        let will_train = datasets.training.is_some() || needs.has_callers_loop;
+        let options = FeedOptions { batch_size, will_train, ..FeedOptions::default() };
         let feed =
-            |data: Option<Dataset>| data.map(|data| model.feed(data, batch_size)).transpose();
+            |data: Option<Dataset>| data.map(|data| model.feed_with(data, options)).transpose();
         let size = model.batch_size_within(batch_size.unwrap_or(TRAINING_BATCH_SIZE));
         let calibration = feed(datasets.calibration)?;
         let mut validation = feed(datasets.validation)?;

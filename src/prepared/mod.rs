@@ -13,7 +13,7 @@ use crate::data::{Feed, InputSpec};
 use crate::error::{Error, Result};
 use crate::evaluation::Evaluator;
 use crate::export::Comparison;
-use crate::graph::{Graph, Method};
+use crate::graph::{BlockId, Graph, Method};
 use crate::import::{self, EXAMPLE_BATCH_SIZE};
 use crate::libtorch::{Module, Value};
 use crate::metrics::OutputTraits;
@@ -38,6 +38,8 @@ pub(crate) struct Prepared {
     pub file_bytes: u64,
     pub device: Device,
     pub method: Method,
+    /// The method that runs before it, for an encoder-decoder model that has two.
+    pub encoder: Option<Encoder>,
     /// The graph as it was imported.
     pub reference: Graph,
     /// The 16-bit type of the model's weights, which the graph computes in `float32` instead.
@@ -55,6 +57,13 @@ pub(crate) struct Prepared {
     pub cache: Cache,
     original_results: OriginalResults,
     pub needs: Needs,
+}
+
+#[derive(Clone)]
+pub(crate) struct Encoder {
+    pub method: Method,
+    pub calibration: Option<Feed>,
+    pub example: Feed,
 }
 
 /// What a caller chooses for all candidates alike.
@@ -94,7 +103,7 @@ impl Prepared {
         let prepared = Self::import(model, setup, needs, true)?;
         let original = model.loaded_method()?;
         let feed = &prepared.feeds.evaluation()?.0;
-        prepared.evaluator.check(&|batch| original.run(feed, batch), feed)?;
+        prepared.evaluator.check(&|batch, _| original.run(feed, batch), feed)?;
         Ok(prepared)
     }
 
@@ -105,11 +114,24 @@ impl Prepared {
         let has_batch_size = datasets.batch_size.is_some();
         let mut feeds = Feeds::new(model, datasets, &needs, seed)?;
         let will_train = feeds.training.is_some() || needs.has_callers_loop;
+        let encoder = feeds.example().ok().and_then(Feed::encoder).map(|(name, example)| {
+            let calibration = feeds.calibration.as_ref().and_then(|feed| Some(feed.encoder()?.1));
+            Ok::<_, Error>(Encoder { method: graph.method(name)?.clone(), calibration, example })
+        });
+        let encoder = encoder.transpose()?;
+        if will_train && encoder.is_some() {
+            return Err(Error::Config(
+                "training needs a model whose encoder and decoder run in one call".to_owned(),
+            ));
+        }
         let example = feeds.example().ok().map(|feed| (method.body, feed));
         import::normalize(&mut graph, example, will_train)?;
         if will_export {
             model.tell_fixed_axes();
             require_faithful(model, &graph, &method, feeds.example()?)?;
+            if let Some(Encoder { method, example, .. }) = &encoder {
+                require_faithful(model, &graph, method, example)?;
+            }
         }
         let zeroed =
             zeroes_padding.then(|| with_zeroed_padding(&mut graph, method.body, feeds.example()?));
@@ -133,6 +155,7 @@ impl Prepared {
             file_bytes: model.file_bytes,
             device: model.device,
             method,
+            encoder,
             evaluator: Evaluator { traits: OutputTraits::of(&graph), ..evaluator },
             reference: graph,
             narrow_kind,
@@ -147,6 +170,11 @@ impl Prepared {
             original_results: OriginalResults::default(),
             needs,
         })
+    }
+
+    /// Of the methods that data reaches.
+    pub fn bodies(&self) -> Vec<BlockId> {
+        self.encoder.iter().map(|encoder| encoder.method.body).chain([self.method.body]).collect()
     }
 
     /// For the method that data goes to, in any stage of the graph.
@@ -178,6 +206,7 @@ impl Prepared {
             name: self.name.clone(),
             path: self.path.clone(),
             method: self.method.clone(),
+            encoder: self.encoder.clone(),
             reference: self.reference.clone(),
             feeds: self.feeds.clone(),
             data_fault: self.data_fault.clone(),

@@ -2,7 +2,7 @@
 
 use super::Prepared;
 use crate::calibration::Reservation;
-use crate::data::{Batch, Feed};
+use crate::data::{Batch, Carried, Feed};
 use crate::error::Result;
 use crate::evaluation::LoadedMethod;
 use crate::libtorch::{Module, Value};
@@ -46,18 +46,22 @@ impl Prepared {
 
     pub fn score(&self, export: &Module) -> Result<Evaluation> {
         let feed = &self.feeds.evaluation()?.0;
-        let exported = |batch| self.method_of(export).run(feed, batch);
+        let exported =
+            |batch, carried: &mut Carried| self.method_of(export).run_on(feed, batch, carried);
         self.evaluator.score(
             &exported,
-            Some(&|batch| self.original_result(feed, batch)),
+            Some(&|batch, carried| self.original_result(feed, batch, carried)),
             feed,
             &self.progress,
         )
     }
 
-    fn original_result(&self, feed: &Feed, batch: Batch) -> Result<Value> {
-        let run = || self.method_of(&self.original).run(feed, batch);
-        let Some(kept) = &self.original_results.0 else { return run() };
+    fn original_result(&self, feed: &Feed, batch: Batch, carried: &mut Carried) -> Result<Value> {
+        let mut run = || self.method_of(&self.original).run_on(feed, batch, carried);
+        // A result would keep its whole cache.
+        let Some(kept) = self.original_results.0.as_ref().filter(|_| !feed.has_state()) else {
+            return run();
+        };
         let mut kept = kept.lock().unwrap_or_else(PoisonError::into_inner);
         if let Some((known, _)) = kept.by_batch.get(&batch) {
             return Ok(known.clone());

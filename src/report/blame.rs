@@ -151,6 +151,9 @@ impl Candidate {
                 executor.run(feed.call(batch)?)?.tensors("output")
             };
             for ((name, reference), (_, output)) in run(before)?.into_iter().zip(run(after)?) {
+                if feed.is_state(&name) {
+                    continue;
+                }
                 let answers = Answers {
                     output: &output,
                     reference: Some(&reference),

@@ -8,7 +8,7 @@ use indexmap::IndexMap;
 use std::collections::HashMap;
 
 /// `graph` has the shapes of one call, and `plan` the export's kernels.
-pub(crate) fn measure(graph: &Graph, body: BlockId, plan: &Plan) -> LeftFloat {
+pub(crate) fn measure(graph: &Graph, bodies: &[BlockId], plan: &Plan) -> LeftFloat {
     let reports: HashMap<&str, _> =
         plan.layers.iter().map(|layer| (layer.name.as_str(), layer)).collect();
     let report = |id: NodeId| reports.get(graph.node(id).name.as_str());
@@ -39,7 +39,7 @@ pub(crate) fn measure(graph: &Graph, body: BlockId, plan: &Plan) -> LeftFloat {
             shares.entry(why).or_default()[0] += weight.encoding.element_count();
         }
     }
-    for id in graph.nodes_under(body) {
+    for id in bodies.iter().flat_map(|body| graph.nodes_under(*body)) {
         let Some(flops) = graph.node_flops(id).or_else(|| graph.product_flops(id)) else {
             continue;
         };

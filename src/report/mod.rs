@@ -56,14 +56,15 @@ pub(crate) fn describe(candidate: &Candidate, graph: &Graph) -> Result<(Plan, Co
     };
     let mut plan = Plan { layers: layers.map(report).collect::<Result<_>>()?, ..Plan::default() };
     candidate
-        .algorithms
-        .iter()
+        .all_algorithms()
         .for_each(|algorithm| algorithm.describe(&candidate.graph, &mut plan));
     let counts = Counts {
         parameters: graph.parameter_count(),
         filters: graph.filter_count(),
         sparsity: graph.sparsity(graph.nodes())?,
-        flops: samples.map(|samples| graph.flops(candidate.prepared.method.body) / samples),
+        flops: samples.map(|samples| {
+            candidate.prepared.bodies().iter().map(|body| graph.flops(*body)).sum::<i64>() / samples
+        }),
     };
     Ok((plan, counts, graph))
 }

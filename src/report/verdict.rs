@@ -1,6 +1,7 @@
 //! The verdict on a candidate's result, given what its scores were taken on.
 
 use crate::candidate::Candidate;
+use crate::data::Feed;
 use crate::error::{Error, Result};
 use crate::graph::Graph;
 use crate::metrics::Verdict;
@@ -47,6 +48,11 @@ impl Candidate {
 
     /// Why the scores may be better than on the data that the model will get.
     fn doubt(&self, scored_on: ScoredOn) -> Option<String> {
+        if self.prepared.feeds.example().is_ok_and(Feed::has_inconsistent_steps) {
+            return Some(
+                "the original scores a token differently in a step than in a prefill".to_owned(),
+            );
+        }
         let has_few = |count| count < MIN_SAMPLES_TO_SPLIT;
         match (scored_on, &self.prepared.data_fault) {
             (ScoredOn::Validation | ScoredOn::MadeUp, _) | (ScoredOn::HeldBack, None) => None,

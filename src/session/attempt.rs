@@ -7,6 +7,7 @@ use crate::graph::Graph;
 use crate::libtorch::{Module, WithoutTf32, release_spare_memory};
 use crate::metrics::Quality;
 use crate::plan::Optimization;
+use crate::prepared::Encoder;
 use crate::runtime::{Executor, Hooks};
 use crate::summary::{Evaluation, ScoredOn, Verification};
 
@@ -68,6 +69,21 @@ impl Attempt {
             verifier(&exportable.optimized, device, simulate)
                 .verify(&artifact.file, &artifact.lowered)
         })?;
+        let verification = match &prepared.encoder {
+            Some(encoder) => {
+                let Encoder { method, example: feed, .. } = encoder;
+                let unoptimized = |arguments| {
+                    Executor::new(&exportable.stripped, method.body, device, &hooks).run(arguments)
+                };
+                let verifier =
+                    Verifier { method, feed, ..verifier(&exportable.optimized, device, None) };
+                let verifier = Verifier { simulate: Some(&unoptimized), ..verifier };
+                let (of_encoder, _) = progress
+                    .step("verifying", || verifier.verify(&artifact.file, &artifact.lowered))?;
+                verification.or_worse(of_encoder)
+            }
+            None => verification,
+        };
         drop(exact);
         tracing::debug!("{verification}");
         let evaluation = scores.map_or_else(|| prepared.score(&exported), Ok)?;

@@ -4,7 +4,7 @@ use super::Session;
 use super::attempt::Attempt;
 use crate::candidate::{Candidate, surviving_metadata};
 use crate::error::Result;
-use crate::evaluation::{Contender, latencies};
+use crate::evaluation::{time, timed_batch};
 use crate::export::{Artifact, ExportedFile};
 use crate::libtorch::{AllocatorMode, release_spare_memory};
 use crate::metrics::VERDICT_TARGET;
@@ -74,14 +74,11 @@ impl Compressed {
         let Artifact { file, lowered, weight_bytes } = artifact;
 
         let example = prepared.feeds.example()?;
-        let batch = example.batch_of(0, 1);
+        let batch = timed_batch(example, 1);
         let original = prepared.original_beside(exported.device)?;
-        let contenders = [&original, &exported].map(|module| Contender {
-            model: prepared.method_of(module),
-            feed: example,
-            batch,
-        });
-        let latency = progress.step("timing", || latencies(&contenders, LATENCY_BUDGET))?;
+        let methods = [&original, &exported].map(|module| prepared.method_of(module));
+        let times = progress.step("timing", || time(&methods, example, 1, LATENCY_BUDGET))?;
+        let latency = [times[0].latency, times[1].latency];
         let devices = [original.device, exported.device];
         // A file that is made for a GPU need not be fast without one.
         let is_fair =
@@ -98,16 +95,24 @@ impl Compressed {
             .for_each(|layer| layer.kernel = lowered.kernels.get(&layer.name).cloned());
         let (original, original_counts, _) = report::describe(candidate, &prepared.reference)?;
         report::layer_changes::record(candidate, &stripped, &weight_bytes, &original, &mut plan)?;
-        let left_float = report::left_float::measure(&counted, method.body, &plan);
+        let left_float = report::left_float::measure(&counted, &prepared.bodies(), &plan);
         drop(counted);
         let before = Figures::new(
             prepared.file_bytes,
             devices[0],
             latency[0],
+            times[0].generation,
             evaluation.reference_accuracy,
             original_counts,
         );
-        let after = Figures::new(file.bytes, devices[1], latency[1], evaluation.accuracy, counts);
+        let after = Figures::new(
+            file.bytes,
+            devices[1],
+            latency[1],
+            times[1].generation,
+            evaluation.accuracy,
+            counts,
+        );
 
         let verdict = candidate.verdict(&evaluation, scored_on, &verification, &stripped, &plan)?;
         evaluation.verdict = Some(verdict.clone());

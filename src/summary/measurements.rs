@@ -120,6 +120,19 @@ pub(crate) struct Timing {
     pub latency_spread_ms: f64,
     /// The first model's latency over this one's.
     pub speedup: f64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub generation: Option<GenerationSpeed>,
+}
+
+/// How fast a model with a cache generates. The tokens of all samples in a batch count.
+#[derive(Clone, Copy, Debug, Serialize)]
+pub(crate) struct GenerationSpeed {
+    /// In each sample. Sound has none.
+    pub prompt_tokens: Option<usize>,
+    /// Until the first token, with any encoder.
+    pub prefill_ms: f64,
+    pub prefill_tokens_per_second: Option<f64>,
+    pub decode_tokens_per_second: f64,
 }
 
 impl Benchmark {

@@ -12,7 +12,7 @@ pub(crate) use fitted_start::{FittedStart, Measure};
 pub(crate) use inspection::Counts;
 pub use inspection::Inspection;
 pub use measurements::{Benchmark, Evaluation};
-pub(crate) use measurements::{EpochReport, Timing};
+pub(crate) use measurements::{EpochReport, GenerationSpeed, Timing};
 pub(crate) use outline::{Outline, Vertex};
 pub use progress::Progress;
 pub(crate) use progress::Reporter;
@@ -94,6 +94,8 @@ pub(crate) struct Figures {
     pub latency_ms: f64,
     /// Half of the range between the quartiles.
     pub latency_spread_ms: f64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub generation: Option<GenerationSpeed>,
     pub accuracy: Option<f64>,
     #[serde(flatten)]
     pub counts: Counts,
@@ -104,6 +106,7 @@ impl Figures {
         file_bytes: u64,
         device: Device,
         latency: Latency,
+        generation: Option<GenerationSpeed>,
         accuracy: Option<f64>,
         counts: Counts,
     ) -> Self {
@@ -112,6 +115,7 @@ impl Figures {
             device: device_name(device),
             latency_ms: latency.median,
             latency_spread_ms: latency.spread(),
+            generation,
             accuracy,
             counts,
         }
@@ -160,6 +164,14 @@ pub(crate) struct Verification {
     /// What to do, if the file's sums overflow on this machine. There is no floor then.
     #[serde(skip)]
     pub overflow_advice: Option<&'static str>,
+}
+
+impl Verification {
+    /// The one that is nearer its floor.
+    pub fn or_worse(self, other: Self) -> Self {
+        let margin = |own: &Self| own.floor_db.map(|floor| own.snr_db - floor);
+        if margin(&other) < margin(&self) { other } else { self }
+    }
 }
 
 impl Summary {

@@ -3,7 +3,7 @@
 use super::labels::cross_entropy;
 use crate::algorithms::distillation::Distillation;
 use crate::candidate::Candidate;
-use crate::data::Feed;
+use crate::data::{Carried, Feed};
 use crate::error::Result;
 use crate::libtorch::Value;
 use crate::metrics::choose_output;
@@ -13,8 +13,8 @@ use tch::Tensor;
 impl Candidate {
     /// The float model runs too if asked, or if there are no labels to score on.
     pub(super) fn score_simulation(&self, feed: &Feed, with_reference: bool) -> Result<Evaluation> {
-        let simulated = |batch| self.simulate(feed.call(batch)?);
-        let float = |batch| self.prepared.run_reference(feed.call(batch)?);
+        let simulated = |batch, _: &mut Carried| self.simulate(feed.call(batch)?);
+        let float = |batch, _: &mut Carried| self.prepared.run_reference(feed.call(batch)?);
         let reference =
             (with_reference || !feed.has_labels() || self.prepared.evaluator.metric.is_some())
                 .then_some(&float as _);
@@ -39,7 +39,10 @@ impl Candidate {
         labels: &Tensor,
         feed: &Feed,
     ) -> Result<Tensor> {
-        let (_, output) = choose_output(result, self.prepared.evaluator.output.as_deref())?;
+        let (_, output) = choose_output(
+            result,
+            self.prepared.evaluator.output.as_deref().or(feed.answer_output()),
+        )?;
         cross_entropy(&output, labels, feed.origin())
     }
 
@@ -51,6 +54,7 @@ impl Candidate {
         distillation: Distillation,
     ) -> Result<f64> {
         let mut total = 0.0;
+        let mut samples = 0;
         self.prepared.progress.each(
             "evaluating",
             feed.batches(usize::MAX),
@@ -62,9 +66,10 @@ impl Candidate {
                         .loss(&result, &self.prepared.run_reference(feed.call(batch)?)?)?,
                 };
                 total += loss.f_double_value(&[])? * batch.samples as f64;
+                samples += batch.samples;
                 Ok(())
             },
         )?;
-        Ok(total / feed.sample_count() as f64)
+        Ok(total / samples as f64)
     }
 }

@@ -1,8 +1,8 @@
 //! Scores and timings as text.
 
-use super::text::{bytes, decibels, latency, percent, printable, table};
+use super::text::{bytes, decibels, latency, milliseconds, percent, printable, table};
 use crate::metrics::{OutputKind, OutputScore, Score, Unit};
-use crate::summary::{Benchmark, EpochReport, Evaluation};
+use crate::summary::{Benchmark, EpochReport, Evaluation, GenerationSpeed};
 use std::fmt;
 
 impl Evaluation {
@@ -93,18 +93,38 @@ impl fmt::Display for Evaluation {
     }
 }
 
+impl GenerationSpeed {
+    pub(super) fn prefill(self) -> String {
+        self.prefill_tokens_per_second.map_or(milliseconds(self.prefill_ms), tokens_per_second)
+    }
+
+    pub(super) fn decoding(self) -> String {
+        tokens_per_second(self.decode_tokens_per_second)
+    }
+}
+
+fn tokens_per_second(rate: f64) -> String {
+    format!("{rate:.1} tokens/s")
+}
+
 impl fmt::Display for Benchmark {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let rows = self.timings.iter().map(|timing| {
-            vec![
+            let generation = timing.generation.map(|speed| [speed.prefill(), speed.decoding()]);
+            let cells = [
                 timing.model.clone(),
                 bytes(timing.file_bytes),
                 timing.batch_size.to_string(),
                 latency(timing.latency_ms, timing.latency_spread_ms),
                 format!("{:.2}x", timing.speedup),
-            ]
+            ];
+            cells.into_iter().chain(generation.into_iter().flatten()).collect()
         });
-        let table = table(&["model", "size", "batch", "latency", "speed-up"], 1..5, rows);
+        let mut header = vec!["model", "size", "batch", "latency", "speed-up"];
+        if self.timings.iter().any(|timing| timing.generation.is_some()) {
+            header.extend(["prefill", "decoding"]);
+        }
+        let table = table(&header, 1..header.len(), rows);
         write!(
             f,
             "{table}\n\nMedians of interleaved calls, ± half the range between their quartiles; threads: {}.",

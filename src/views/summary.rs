@@ -2,7 +2,7 @@
 
 use super::text::{bytes, count, decibels, latency, percent, printable, table};
 use crate::plan::{BFloat16Reason, FloatType, Numbers, Optimization, Restored};
-use crate::summary::{Budget, LeftFloat, Repair, ScoredOn, Summary, Verification};
+use crate::summary::{Budget, GenerationSpeed, LeftFloat, Repair, ScoredOn, Summary, Verification};
 use std::fmt;
 
 impl fmt::Display for Summary {
@@ -115,16 +115,42 @@ impl Summary {
         Ok(())
     }
 
+    fn generation_rows(&self, speeds: [GenerationSpeed; 2]) -> [(String, [String; 3]); 2] {
+        let [was, is] = speeds;
+        let row = |label: String, [was, is]: [String; 2], speedup: f64| {
+            (
+                format!("{label} on {}", self.devices()),
+                [was, is, format!("{speedup:.2}x the speed")],
+            )
+        };
+        let prompt = was.prompt_tokens.map(|tokens| format!(" of {tokens} tokens"));
+        [
+            row(
+                format!("prefill{}", prompt.unwrap_or_default()),
+                speeds.map(GenerationSpeed::prefill),
+                was.prefill_ms / is.prefill_ms,
+            ),
+            row(
+                "decoding".to_owned(),
+                speeds.map(GenerationSpeed::decoding),
+                is.decode_tokens_per_second / was.decode_tokens_per_second,
+            ),
+        ]
+    }
+
     pub(super) fn rows(&self) -> Vec<Vec<String>> {
         let Self { before, after, .. } = self;
         let size = [bytes(before.file_bytes), bytes(after.file_bytes), percent(self.size_ratio())];
         let speedup = format!("{:.2}x the speed", before.latency_ms / after.latency_ms);
         let [was, is] =
             [before, after].map(|file| latency(file.latency_ms, file.latency_spread_ms));
-        let mut rows = vec![
-            ("size".to_owned(), size),
-            (format!("latency, {}", self.latency_conditions()), [was, is, speedup]),
-        ];
+        let mut rows = vec![("size".to_owned(), size)];
+        match before.generation.zip(after.generation) {
+            Some((was, is)) => rows.extend(self.generation_rows([was, is])),
+            None => {
+                rows.push((format!("latency, {}", self.latency_conditions()), [was, is, speedup]))
+            }
+        }
         if let Some((was, is)) =
             before.counts.flops.zip(after.counts.flops).filter(|(was, is)| was != is)
         {
@@ -179,6 +205,7 @@ fn in_words(optimization: Optimization) -> &'static str {
         Optimization::FusedAttention => "fuses attention",
         Optimization::MovedSelection => "runs its last layers only on the tokens that are read",
         Optimization::SkippedPadding => "skips padding",
+        Optimization::ShortenedStep => "runs fewer operators for each step",
         Optimization::ZeroedPadding => {
             "gives zeros at padded positions, so `eval` needs --skip-padding too"
         }

@@ -10,6 +10,16 @@ use std::path::Path;
 impl Summary {
     /// The signature of the method that was calibrated, and Rust that calls it in the file at `path`.
     pub(crate) fn usage(&self, path: &Path) -> String {
+        if self.after.generation.is_some() {
+            let register = match self.export == Export::Native.label() {
+                true => " Call tchpress_kernels::register() before loading it.",
+                false => "",
+            };
+            let signature = printable(&self.signature.to_string());
+            return format!(
+                "{signature}\n\ndocs/generation.md shows how to call such a model for each token.{register}"
+            );
+        }
         let mut lines = code(&self.signature, &self.example, path);
         if self.float_type.is_some() {
             lines = on_gpu(&lines, path);

@@ -26,9 +26,16 @@ impl Summary {
         if shapes.len() > SHOWN_SHAPES {
             shapes.splice(SHOWN_SHAPES.., ["etc.".to_owned()]);
         }
+        match self.after.generation {
+            Some(_) => format!("a step of decoding on {}", self.devices()),
+            None => format!("{} on {}", shapes.join(", "), self.devices()),
+        }
+    }
+
+    pub(super) fn devices(&self) -> String {
         let mut devices = vec![self.before.device.as_str(), self.after.device.as_str()];
         devices.dedup();
-        format!("{} on {}", shapes.join(", "), devices.join(" and "))
+        devices.join(" and ")
     }
 
     /// What a user must not miss, each in one line.

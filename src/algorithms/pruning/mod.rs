@@ -169,6 +169,10 @@ impl Algorithm for Pruning {
     fn restructure(&mut self, graph: &mut Graph, context: &Context) -> Result<()> {
         // A method may take or give the very channels that go.
         for name in graph.unshare(context.body)? {
+            let body = graph.method(&name)?.body;
+            if context.encoder_and_decoder.is_some_and(|both| both.contains(&body)) {
+                continue;
+            }
             tracing::warn!(
                 "the method `{name}` keeps its own, unpruned weights; `--drop-method {name}` leaves both out"
             );

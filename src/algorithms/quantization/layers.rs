@@ -43,7 +43,7 @@ impl LayerPlanner<'_> {
         let mut choices = Vec::new();
         let mut quantizers = Vec::<WeightQuantizer>::new();
         let mut taken = HashSet::new();
-        for node in graph.weighted_nodes(self.context.body) {
+        for node in self.context.weighted_nodes(graph) {
             let (treatment, reason) = match self.quantizable(node) {
                 Err(reason) => (Treatment::NotQuantized, reason),
                 Ok(layer) if spared.contains(&layer.weight) => {

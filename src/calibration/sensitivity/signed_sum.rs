@@ -8,7 +8,7 @@ use crate::graph::Graph;
 use crate::libtorch::Value;
 use crate::metrics::{ChannelProfile, OutputPart, choose_output, is_vocabulary};
 use crate::runtime::{Executor, Hooks};
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use tch::{Kind, Tensor};
 
 /// Enough to tell a channel's scale from chance.
@@ -21,6 +21,8 @@ pub(super) struct SignedSum<'a> {
     drawn: i64,
     /// By the output's name.
     scales: HashMap<String, OutputScale>,
+    /// The outputs that only go back into the model, and so do not count.
+    state: HashSet<String>,
 }
 
 struct OutputScale {
@@ -34,11 +36,14 @@ impl<'a> SignedSum<'a> {
         let hooks = Hooks::default();
         let executor = Executor::new(graph, context.body, context.device, &hooks);
         let mut profiles: HashMap<String, ChannelProfile> = HashMap::new();
+        let mut state = HashSet::new();
         for batch in feed.batches(SAMPLES_FOR_SCALES) {
             let result =
                 executor.run(feed.call(batch)?).map_err(|cause| feed.misfit(batch, &cause))?;
             for (name, output) in result.tensors("output")? {
-                if output.f_is_floating_point()? && !is_vocabulary(&output) {
+                if feed.is_state(&name) {
+                    state.insert(name);
+                } else if output.f_is_floating_point()? && !is_vocabulary(&output) {
                     profiles.entry(name).or_default().add(&output, &output)?;
                 }
             }
@@ -50,7 +55,7 @@ impl<'a> SignedSum<'a> {
             (name, OutputScale { deviation: profile.levels().deviation, parts: profile.parts() })
         };
         let scales = profiles.into_iter().map(scale).collect();
-        Ok(Self { output: context.output, drawn: (context.seed % 1000) as i64, scales })
+        Ok(Self { output: context.output, drawn: (context.seed % 1000) as i64, scales, state })
     }
 
     pub fn of(&mut self, result: &Value) -> Result<Tensor> {
@@ -59,7 +64,10 @@ impl<'a> SignedSum<'a> {
             Some(name) => vec![choose_output(result, Some(name))?],
             None => result.tensors("output")?,
         };
-        let outputs: Vec<_> = outputs.into_iter().filter(|(_, t)| t.requires_grad()).collect();
+        let outputs: Vec<_> = outputs
+            .into_iter()
+            .filter(|(name, t)| t.requires_grad() && !self.state.contains(name))
+            .collect();
         let largest = outputs.iter().map(|(_, output)| output.numel()).max().unwrap_or(0);
         for (name, output) in outputs {
             if is_vocabulary(&output) {

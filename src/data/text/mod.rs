@@ -10,7 +10,7 @@ use super::folder;
 use super::options::DataOptions;
 use super::part::Part;
 use super::text_file::read_text;
-use super::tokens::{Field, Tokens};
+use super::tokens::{Field, Token, Tokens};
 use crate::error::{Error, Result};
 use crate::libtorch::{Signature, Type};
 use crate::limits;
@@ -23,7 +23,10 @@ use tch::{Kind, Tensor};
 #[derive(Debug)]
 pub(super) struct Text {
     pub tokens: Arc<Tokens>,
-    labels: Option<Tensor>,
+    /// For each sample, its label as it is written.
+    labels: Vec<Option<String>>,
+    /// For each sample, the tokens that a decoder should answer.
+    pub targets: Option<Vec<Vec<i64>>>,
 }
 
 impl Text {
@@ -58,7 +61,22 @@ impl Text {
             records.len(),
             tokens.max_length
         );
-        Ok(Self { tokens: Arc::new(tokens), labels: labels(origin, &records)? })
+        let answers: Option<Vec<Record>> =
+            records.iter().map(|record| record.target.clone().map(Record::plain)).collect();
+        let answers = answers.map(|answers| tokenizer::encode(&answers, &json, options.max_length));
+        let targets =
+            answers.transpose().map_err(|cause| Error::file(tokenizer, cause))?.map(|all| {
+                let ids =
+                    |sample: &Vec<Token>| sample.iter().map(|token| token.id.into()).collect();
+                all.samples.iter().map(ids).collect()
+            });
+        let labels = records.into_iter().map(|record| record.label).collect();
+        Ok(Self { tokens: Arc::new(tokens), labels, targets })
+    }
+
+    /// For a model whose labels are its next tokens.
+    pub fn without_labels(&self) -> Self {
+        Self { tokens: self.tokens.clone(), labels: vec![None], targets: None }
     }
 
     /// The columns are named for the method's arguments.
@@ -97,7 +115,9 @@ impl Text {
             .map(|(name, field)| Column::of_tokens(name, &self.tokens, field))
             .collect();
         columns.extend(
-            self.labels.map(|labels| Column::in_memory(LABELS.to_owned(), labels)).transpose()?,
+            labels(&origin, &self.labels)?
+                .map(|labels| Column::in_memory(LABELS.to_owned(), labels))
+                .transpose()?,
         );
         Part::new(origin, columns)
     }
@@ -115,14 +135,13 @@ fn read(path: &Path, options: &DataOptions) -> Result<Vec<Record>> {
         _ if lines().all(|line| line.starts_with("{\"")) => table::json_lines(&text),
         _ if lines().all(|line| line.contains('\t'))
             || options.label_column.is_some()
+            || options.target_column.is_some()
             || !options.text_columns.is_empty() =>
         {
             delimited(b'\t')
         }
         _ => {
-            return Ok(lines()
-                .map(|line| Record { text: line.to_owned(), pair: None, label: None })
-                .collect());
+            return Ok(lines().map(|line| Record::plain(line.to_owned())).collect());
         }
     };
     let table = table.map_err(|cause| Error::file(path, cause))?;
@@ -134,11 +153,9 @@ fn read(path: &Path, options: &DataOptions) -> Result<Vec<Record>> {
 }
 
 /// Whole numbers are classes, other numbers are scores, and words are classes in their order.
-fn labels(origin: &str, records: &[Record]) -> Result<Option<Tensor>> {
-    let Some(cells) =
-        records.iter().map(|record| record.label.as_deref()).collect::<Option<Vec<&str>>>()
-    else {
-        if records.iter().any(|record| record.label.is_some()) {
+fn labels(origin: &str, written: &[Option<String>]) -> Result<Option<Tensor>> {
+    let Some(cells) = written.iter().map(Option::as_deref).collect::<Option<Vec<&str>>>() else {
+        if written.iter().any(Option::is_some) {
             tracing::warn!("{origin}: only some of its files have labels, so none are used");
         }
         return Ok(None);

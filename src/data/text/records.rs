@@ -9,6 +9,8 @@ const TEXT_NAMES: &str = "text sentence sentence1 sentence2 sentence_a sentence_
     premise hypothesis question question1 question2 query passage context document review content prompt tweet";
 const LABEL_NAMES: &str =
     "label labels gold_label target class category sentiment score is_duplicate y";
+const TARGET_NAMES: &str =
+    "target target_text tgt translation summary highlights answer response completion output";
 const ID_NAMES: &str = "id idx index qid1 qid2 guid uid";
 
 #[derive(Debug, PartialEq)]
@@ -16,6 +18,14 @@ pub(super) struct Record {
     pub text: String,
     pub pair: Option<String>,
     pub label: Option<String>,
+    /// What a decoder should answer.
+    pub target: Option<String>,
+}
+
+impl Record {
+    pub fn plain(text: String) -> Self {
+        Self { text, pair: None, label: None, target: None }
+    }
 }
 
 fn is_among(names: &str, name: &str) -> bool {
@@ -63,6 +73,7 @@ pub(super) fn records(
     };
     let mut texts = options.text_columns.iter().map(find).collect::<Result<Vec<_>, _>>()?;
     let label = options.label_column.as_ref().map(find).transpose()?;
+    let target = options.target_column.as_ref().map(find).transpose()?;
     let is_id = |at: usize| {
         is_among(ID_NAMES, &all[at])
             || all[at].is_empty()
@@ -72,6 +83,7 @@ pub(super) fn records(
         .filter(|at| {
             !texts.contains(at)
                 && label != Some(*at)
+                && target != Some(*at)
                 && !is_id(*at)
                 && rows.iter().any(|row| !row.cell(*at).is_empty())
         })
@@ -112,7 +124,14 @@ pub(super) fn records(
             all.join(", ")
         ));
     };
-    label.map_or(Ok(()), |at| refuse_mixed_labels(&rows, at))?;
+    let is_target = |at: &usize| {
+        is_among(TARGET_NAMES, &all[*at])
+            && !texts.contains(at)
+            && rows.iter().all(|row| !row.cell(*at).is_empty())
+            && rows.iter().any(|row| row.cell(*at).contains(' '))
+    };
+    let target = target.or_else(|| free.iter().copied().find(is_target));
+    label.filter(|at| target != Some(*at)).map_or(Ok(()), |at| refuse_mixed_labels(&rows, at))?;
     let record = |row: &Row| {
         let cell = |at: usize| {
             Some(row.cell(at).to_owned())
@@ -123,10 +142,15 @@ pub(super) fn records(
             text: cell(first)?,
             pair: texts.get(1).map(|at| cell(*at)).transpose()?,
             label: label.map(cell).transpose()?,
+            target: target.map(cell).transpose()?,
         })
     };
     let text_names: Vec<&str> = texts.iter().map(|at| all[*at].as_str()).collect();
-    let labels = label.map_or("no labels".to_owned(), |at| format!("labels from `{}`", all[at]));
+    let labels = match (label.filter(|at| target != Some(*at)), target) {
+        (Some(at), _) => format!("labels from `{}`", all[at]),
+        (None, Some(at)) => format!("targets from `{}`", all[at]),
+        (None, None) => "no labels".to_owned(),
+    };
     Ok((
         rows.iter().map(record).collect::<Result<_, String>>()?,
         format!("text from the column `{}`, and {labels}", text_names.join("` with `")),
@@ -145,7 +169,8 @@ pub(super) fn has_header(rows: &[Row], options: &DataOptions) -> bool {
         Some(_) => tops_numbers(at),
         None => !is_known_name(cell) && rest.iter().any(|row| row.cell(at) == cell),
     };
-    let asked_for = || options.text_columns.iter().chain(&options.label_column);
+    let asked_for =
+        || options.text_columns.iter().chain(&options.label_column).chain(&options.target_column);
     words().any(|(_, cell)| asked_for().any(|name| name == cell))
         || words().any(|(at, _)| tops_numbers(at))
         || words().any(|(_, cell)| is_known_name(cell)) && !cells().any(is_label)
@@ -209,6 +234,7 @@ mod tests {
     fn expected(rows: &[(String, u8)]) -> Vec<Record> {
         rows.iter()
             .map(|(text, label)| Record {
+                target: None,
                 text: text.clone(),
                 pair: None,
                 label: Some(label.to_string()),

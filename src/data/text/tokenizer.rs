@@ -14,6 +14,7 @@ const DEFAULT_MAX_LENGTH: usize = 512;
 const ENCODED_AT_ONCE: usize = 1024;
 /// For a tokenizer that was saved without settings for padding.
 const PAD_TOKENS: [&str; 4] = ["[PAD]", "<pad>", "<|pad|>", "<|endoftext|>"];
+const END_TOKENS: [&str; 3] = ["</s>", "<|endoftext|>", "[SEP]"];
 
 /// `given_length` replaces the tokenizer's limit on the length, and none of its other settings.
 pub(super) fn encode(
@@ -60,7 +61,8 @@ pub(super) fn encode(
         _ => max_length.max(longest),
     };
     let vocabulary = tokenizer.get_vocab_size(false);
-    Ok(Tokens { samples, padding, max_length, full_length, vocabulary })
+    let end_of_text = END_TOKENS.iter().find_map(|token| tokenizer.token_to_id(token));
+    Ok(Tokens { samples, padding, max_length, full_length, vocabulary, end_of_text })
 }
 
 fn input(record: &Record) -> EncodeInput<'_> {
@@ -130,7 +132,7 @@ mod tests {
             );
             let records: Vec<Record> = texts
                 .into_iter()
-                .map(|[text, pair]| Record { text, pair: has_pairs.then_some(pair), label: None })
+                .map(|[text, pair]| Record { pair: has_pairs.then_some(pair), ..Record::plain(text) })
                 .collect();
             let reference: Tokenizer = json.parse().unwrap();
             let expected = reference.encode_batch(records.iter().map(input).collect(), true);
@@ -172,7 +174,7 @@ mod tests {
     fn a_given_length_keeps_the_side_of_truncation() {
         let truncation =
             json!({"direction": "Left", "max_length": 99, "strategy": "LongestFirst", "stride": 8});
-        let record = Record { text: "a good film".to_owned(), pair: None, label: None };
+        let record = Record::plain("a good film".to_owned());
         let tokens = encode(&[record], &tokenizer(truncation, Value::Null), Some(3)).unwrap();
         assert_eq!(tokens.samples[0].iter().map(|token| token.id).collect::<Vec<_>>(), [2, 5, 7]);
     }
