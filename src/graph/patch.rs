@@ -186,6 +186,11 @@ impl Patch {
         WeightId(self.first_weight + self.weights.len() - 1).into()
     }
 
+    /// A tensor without a name. The file stores it once, however often it is added.
+    pub fn constant(&mut self, tensor: &tch::Tensor) -> Operand {
+        self.add_weight(Weight::constant(String::new(), tensor.shallow_clone()))
+    }
+
     pub fn set_weight(&mut self, id: WeightId, weight: Weight) {
         self.changed_weights.push((id, weight));
     }

@@ -185,7 +185,7 @@ fn own_source<'a>(graph: &'a Graph, operand: &Operand) -> Option<&'a Node> {
     }
 }
 
-fn number(graph: &Graph, operand: &Operand) -> Option<f64> {
+pub(super) fn number(graph: &Graph, operand: &Operand) -> Option<f64> {
     match operand {
         Operand::Weight(id) if !graph.is_pinned(operand) && graph.shape(operand)?.is_empty() => {
             graph.weight(*id).encoding.decode().ok()?.f_double_value(&[]).ok()

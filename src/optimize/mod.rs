@@ -5,6 +5,7 @@ mod attention;
 mod gelu;
 mod padding;
 mod selection;
+mod step;
 mod tokens;
 
 pub(crate) use padding::zero_padded_outputs;
@@ -17,6 +18,7 @@ use crate::libtorch::Module;
 use crate::plan::Optimization;
 use crate::rewrite::rewrite;
 use crate::targets::Target;
+use crate::targets::lowering::LoweringOptions;
 
 /// Makes `graph` give zeros at padded positions, and returns it as a module to score results against.
 pub(crate) fn with_zeroed_padding(
@@ -48,7 +50,13 @@ pub(crate) fn optimize(
     if !done.is_empty() {
         record_examples(graph, body, feed, EXAMPLE_BATCH_SIZE)?;
     }
-    if target.skips_padding() && padding::skip(graph, body, feed)? {
+    let takes_steps = LoweringOptions { calibration: Some((body, feed)) }.takes_steps(graph, body);
+    if takes_steps && step::shorten(graph, body, target)? > 0 {
+        done.push(Optimization::ShortenedStep);
+        record_examples(graph, body, feed, EXAMPLE_BATCH_SIZE)?;
+    }
+    // Only data that is batched has padding to try that on.
+    if target.skips_padding() && !feed.has_sequences() && padding::skip(graph, body, feed)? {
         done.push(Optimization::SkippedPadding);
     }
     Ok(done)

@@ -8,6 +8,8 @@ pub(crate) enum Optimization {
     /// Its last layers run only on the tokens that are read.
     MovedSelection,
     SkippedPadding,
+    /// A step of decoding has fewer operators.
+    ShortenedStep,
     /// The only one that changes an output, and only on request.
     ZeroedPadding,
 }

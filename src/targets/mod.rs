@@ -111,8 +111,13 @@ pub(crate) trait Target: Sync {
         None
     }
 
+    /// Whether `node` is a kernel that rounds to 16 bits, in a graph that computes in `float32`.
+    fn is_narrow(&self, _node: &Node) -> bool {
+        false
+    }
+
     /// Makes a lowered graph faster. From here on a layer need not be one node under its name.
-    fn tune(&self, _graph: &mut Graph) -> Result<()> {
+    fn tune(&self, _graph: &mut Graph, _options: &LoweringOptions) -> Result<()> {
         Ok(())
     }
 

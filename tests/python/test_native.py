@@ -23,7 +23,11 @@ linear_int8_v1(Tensor input, Tensor packed, int max_code, str activation, \
 Tensor? residual) -> Tensor
 pack_int4_v1(Tensor codes, Tensor scales, Tensor zero_points, Tensor bias, int inputs) -> Tensor
 linear_int4_v1(Tensor input, Tensor packed, str activation, Tensor? residual) -> Tensor
+pack_int8_weights_v1(Tensor codes, Tensor scales, Tensor bias) -> Tensor
+linear_int8_weights_v1(Tensor input, Tensor packed, str activation, Tensor? residual) -> Tensor
 attention_v1(Tensor query, Tensor key, Tensor value, Tensor? mask, float? scale) -> Tensor
+rms_norm_v1(Tensor input, Tensor gain, float epsilon) -> Tensor
+rotate_v1(Tensor input, Tensor cosines, Tensor sines, int shift) -> Tensor
 pack_pointwise_v1(Tensor codes, Tensor scales, Tensor bias) -> Tensor
 conv_pointwise_v1(Tensor input, Tensor packed, bool gives_codes, Tensor? residual, \
 float residual_scale) -> Tensor

@@ -53,7 +53,7 @@ impl Verifier<'_> {
     /// `file` was emitted from `lowered`. Also returns the file's module, in the state that it is loaded in.
     pub fn verify(&self, file: &ExportedFile, lowered: &Lowered) -> Result<(Verification, Module)> {
         // The replay comes first, so that its module and the file's are never in memory together.
-        let rounds_activations = self.has_quantizers() || lowered.float_type.is_some();
+        let rounds_activations = self.has_quantizers() || lowered.is_narrow();
         let replay = rounds_activations.then(|| self.replay(lowered)).transpose()?;
         release_spare_memory();
         let load = || file.load(self.device).map_err(failed);
@@ -94,7 +94,9 @@ impl Verifier<'_> {
             None => self.run_stripped(&Hooks::default())?,
         };
         let whole = self.compare(&simulated, exported)?;
-        let batch_sizes = self.batches().iter().rev().map(|batch| batch.size).collect();
+        let mut batch_sizes: Vec<usize> =
+            self.batches().iter().rev().map(|batch| batch.size).collect();
+        batch_sizes.dedup();
         let verified = |Closeness { snr_db, floor_db }, batch_sizes| {
             Ok(Verification {
                 batch_sizes,
@@ -149,7 +151,7 @@ impl Verifier<'_> {
             source.to_module(self.device).map_err(failed)
         };
         let module = build()?;
-        let mut steps = Steps::new(self.stripped, &probes, lowered.target.tolerance_db());
+        let mut steps = Steps::new(self.stripped, &probes, lowered.tolerance_db());
         let mut results = Vec::new();
         let mut followed = Ok(());
         for batch in self.batches() {
@@ -180,7 +182,7 @@ impl Verifier<'_> {
         exported: &[Value],
         lowered: &Lowered,
     ) -> Result<()> {
-        let is_narrow = lowered.float_type.is_some();
+        let is_narrow = lowered.is_narrow();
         if tipping::can_jump(self.stripped, self.method.body, is_narrow) {
             return Ok(());
         }
@@ -261,10 +263,14 @@ impl Verifier<'_> {
 
     /// The largest comes first, since the file's first call is checked the most closely.
     fn batches(&self) -> Vec<Batch> {
-        let sizes = [1, LARGE_BATCH.min(self.most_samples.max(2))];
+        // A batch of sequences has copies of one sample.
+        let most = if self.feed.has_sequences() { 2 } else { self.most_samples.max(2) };
+        let sizes = [1, LARGE_BATCH.min(most)];
         let sizes = if self.feed.is_dynamic() { &sizes[..] } else { &sizes[..1] };
         let batches = sizes.iter().enumerate().rev();
-        batches.map(|(start, size)| self.feed.batch_of(start, *size)).collect()
+        let firsts = batches.map(|(start, size)| self.feed.batch_of(start, *size));
+        // A single step may take other kernels than a prefill.
+        firsts.flat_map(|first| [first].into_iter().chain(self.feed.step_after(first))).collect()
     }
 }
 

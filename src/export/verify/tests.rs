@@ -112,8 +112,14 @@ impl Stages {
     fn verify(&self) -> Result<Verification> {
         let _guard = tch::no_grad_guard();
         let method = &self.stripped.methods[0];
+        let module = crate::export::runnable(&self.simulated, Device::Cpu).unwrap();
         let target = Callee {
-            module: &crate::export::runnable(&self.simulated, Device::Cpu).unwrap(),
+            graph: None,
+            examples: &[],
+            sequence: &Default::default(),
+            teacher: &module,
+            will_train: false,
+            module: &module,
             signature: &method.signature,
             device: Device::Cpu,
             floats: tch::Kind::Float,

@@ -48,6 +48,9 @@ pub(super) fn skip(graph: &mut Graph, body: BlockId, feed: &Feed) -> Result<bool
 /// Sets the padded rows to zero in each output that has a row for each token, if no output then
 /// depends on padding. Returns whether it did.
 pub(crate) fn zero_padded_outputs(graph: &mut Graph, body: BlockId, feed: &Feed) -> Result<bool> {
+    if feed.has_sequences() {
+        return Ok(false);
+    }
     // An output of two axes may have as many columns as there are tokens by chance.
     for least_rank in [3, 2] {
         for mask in Mask::candidates(graph, body, feed)? {

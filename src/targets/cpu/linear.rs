@@ -2,20 +2,22 @@
 //!
 //! Without AVX-512, oneDNN's matrix product repacks its weight on every call, and its convolution does
 //! not. With it, the product stays packed for any number of rows, and the convolution does not. So the
-//! file has both, and asks the CPU. ARM's take the product.
+//! file has both, and asks the CPU. ARM's take the product. A step of decoding has one more choice, in
+//! `few_rows`.
 
 use super::arm::{self, IS_ARM};
 use super::epilogue::Epilogue;
+use super::few_rows;
 use crate::error::{Error, Result};
 use crate::graph::{Graph, Node, Operand, OutPort, Patch};
 use crate::libtorch::Literal;
-use crate::targets::lowering::rows;
+use crate::targets::lowering::{LoweringOptions, rows};
 
 /// Below this many inputs, the reshaping costs as much as is gained.
 const LEAST_INPUTS: i64 = 384;
 const HAS_AVX512: &str = "mkldnn::_is_mkldnn_bf16_supported";
 
-pub(super) fn offer_convolutions(graph: &mut Graph) -> Result<()> {
+pub(super) fn offer_kernels(graph: &mut Graph, options: &LoweringOptions) -> Result<()> {
     for id in graph.nodes() {
         let node = graph.node(id);
         if node.op.full_name() != "onednn::qlinear_pointwise" {
@@ -32,20 +34,39 @@ pub(super) fn offer_convolutions(graph: &mut Graph) -> Result<()> {
         // A convolution has no GELU, and codes cannot get one afterwards.
         let is_possible = !has_gelu(node) || node.argument("output_dtype") != Some(&Operand::NONE);
         let weights = graph.shape(codes).map_or(i64::MAX, |shape| shape.iter().product());
-        let mut patch = Patch::before(graph, id);
-        let result = if is_possible && shape[0] > 1 && shape[1] >= LEAST_INPUTS {
-            branch(&mut patch, node, codes.clone(), [shape[0], shape[1]], weights)?
-        } else if !is_matrix || arm::needs_own_form(node, weights) {
-            arm::add_product(&mut patch, node, weights)?
-        } else {
-            continue;
+        let may_convolve = is_possible && shape[0] > 1 && shape[1] >= LEAST_INPUTS;
+        let for_many_rows = |patch: &mut Patch, node: &Node| {
+            let result = match may_convolve {
+                true => branch(patch, node, codes.clone(), [shape[0], shape[1]], weights)?,
+                false => arm::add_product(patch, node, weights)?,
+            };
+            // The kernel gives a matrix for an empty input of any rank.
+            shape_like_input(patch, node, result)
         };
-        // The kernel gives a matrix for an empty input of any rank.
-        let shaped = shape_like_input(&mut patch, node, result)?;
-        patch.replace(OutPort::first(id), shaped);
+        let mut patch = Patch::before(graph, id);
+        let result = match filters(graph, codes) {
+            Some(filters) if options.takes_steps(graph, graph.body_of(id)) => {
+                let weight = (codes.clone(), [filters, shape[1]]);
+                few_rows::integer_layer(graph, &mut patch, node, weight, for_many_rows)?
+            }
+            _ if may_convolve || !is_matrix || arm::needs_own_form(node, weights) => {
+                for_many_rows(&mut patch, node)?
+            }
+            _ => continue,
+        };
+        patch.replace(OutPort::first(id), result);
         graph.apply(patch)?;
     }
     Ok(())
+}
+
+/// Of one weight's `codes`, or of several that are joined on loading.
+fn filters(graph: &Graph, codes: &Operand) -> Option<i64> {
+    let parts = match codes.value() {
+        Some(joined) => graph.list_items(&graph.node(joined.node).inputs[0])?,
+        None => vec![codes.clone()],
+    };
+    parts.iter().map(|part| graph.shape(part)?.first().copied()).sum()
 }
 
 fn shape_like_input(patch: &mut Patch, product: &Node, result: Operand) -> Result<Operand> {

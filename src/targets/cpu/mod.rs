@@ -1,8 +1,10 @@
 //! oneDNN's integer kernels for x86, as libtorch offers them.
 
 mod arm;
+mod byte_table;
 mod codes;
 mod epilogue;
+mod few_rows;
 mod floats;
 mod guard;
 mod kernels;
@@ -10,6 +12,7 @@ mod linear;
 mod packed;
 mod residual;
 mod reuse;
+mod rms_norm;
 mod saturation;
 mod sink;
 mod sizes;
@@ -24,7 +27,7 @@ use crate::error::Result;
 use crate::graph::{Graph, Layer, Node};
 use crate::ops::Activation::{Gelu, Hardswish, Hardtanh, Relu, Relu6, Silu};
 use crate::ops::{KernelLibrary, Kind};
-use crate::plan::{FloatType, Reason};
+use crate::plan::{FloatType, KernelUse, Reason};
 use crate::rewrite::rewrite;
 
 inventory::submit!(KernelLibrary { prefix: "onednn::", kind_of });
@@ -100,7 +103,7 @@ impl Target for Cpu {
         STEP_TOLERANCE_DB
     }
 
-    fn lower(&self, graph: &mut Graph, _: &LoweringOptions) -> Result<Option<FloatType>> {
+    fn lower(&self, graph: &mut Graph, options: &LoweringOptions) -> Result<Option<FloatType>> {
         rewrite(graph, &[&codes::SplitQuantizer, &sizes::SkipTensorOfSize])?;
         rewrite(
             graph,
@@ -115,16 +118,29 @@ impl Target for Cpu {
         rewrite(graph, &[&residual::ProtectResidual])?;
         rewrite(graph, &[&codes::ExpandConversion])?;
         layout::restore(graph)?;
-        rewrite(graph, &[&packed::LookUpCodes, &packed::ExpandInCall])?;
+        rewrite(graph, &[&packed::LookUpCodes, &packed::ExpandInCall(options)])?;
         expand_on_load(graph, IntegerWeights::AsFloats)?;
         Ok(None)
     }
 
-    fn tune(&self, graph: &mut Graph) -> Result<()> {
+    fn own_kernel(&self, node: &Node) -> Option<KernelUse> {
+        self.is_narrow(node).then(|| KernelUse {
+            operator: node.op.full_name().to_owned(),
+            is_integer: false,
+            has_4_bit_weights: true,
+        })
+    }
+
+    fn is_narrow(&self, node: &Node) -> bool {
+        node.op.full_name() == few_rows::NIBBLE_PRODUCT
+    }
+
+    fn tune(&self, graph: &mut Graph, options: &LoweringOptions) -> Result<()> {
         rewrite(graph, &[&floats::PutChannelsLast, &reuse::WorkInPlace])?;
+        rewrite(graph, &[&rms_norm::SpellRmsNorm])?;
         masks::convert_once(graph)?;
         guard::refuse_other_devices(graph)?;
-        linear::offer_convolutions(graph)
+        linear::offer_kernels(graph, options)
     }
 
     fn overflow(&self, graph: &Graph) -> Result<Option<Overflow>> {

@@ -1,20 +1,18 @@
 //! Layers whose weights stay integers in memory, and are expanded as they are needed.
 
 use super::codes::{FLOAT32, INT32, INT64};
+use super::few_rows;
 use crate::error::Result;
-use crate::graph::{Graph, Layer, Operand, Patch, Weight};
+use crate::graph::{Graph, Layer, Operand, Patch};
 use crate::libtorch::Type;
 use crate::ops::Kind;
 use crate::rewrite::{Match, Pattern, Rule};
+use crate::targets::lowering::LoweringOptions;
 use crate::weights::Quantized;
 use tch::Tensor;
 
 /// A linear layer expands about this many weights at a time, which stay in the CPU's cache.
 const CHUNK_ELEMENTS: i64 = 1 << 21;
-
-fn constant(patch: &mut Patch, tensor: &Tensor) -> Operand {
-    patch.add_weight(Weight::constant(String::new(), tensor.shallow_clone()))
-}
 
 /// An embedding expands only the rows that it looks up.
 pub(super) struct LookUpCodes;
@@ -42,8 +40,8 @@ impl Rule for LookUpCodes {
                 [table, graph.operand(layer.input()).clone()],
             )
         };
-        let codes = constant(&mut patch, &weight.codes);
-        let mut scale = constant(&mut patch, &weight.grid.scale);
+        let codes = patch.constant(&weight.codes);
+        let mut scale = patch.constant(&weight.grid.scale);
         if weight.grid.scale.numel() > 1 {
             scale = look_up(&mut patch, scale)?;
         }
@@ -54,9 +52,9 @@ impl Rule for LookUpCodes {
     }
 }
 
-pub(super) struct ExpandInCall;
+pub(super) struct ExpandInCall<'a>(pub &'a LoweringOptions<'a>);
 
-impl Rule for ExpandInCall {
+impl Rule for ExpandInCall<'_> {
     fn name(&self) -> &str {
         "expand weights in each call"
     }
@@ -68,26 +66,39 @@ impl Rule for ExpandInCall {
     fn rewrite(&self, graph: &Graph, found: &Match) -> Result<Option<Patch>> {
         let Some(layer) = graph.layer(found.root()) else { return Ok(None) };
         let weight = graph.weight(layer.weight);
-        let Some(quantized) = weight.encoding.as_quantized().filter(|_| weight.stays_packed) else {
+        let takes_steps =
+            layer.kind == Kind::Linear && self.0.takes_steps(graph, graph.body_of(layer.node));
+        let quantized = weight.encoding.as_quantized();
+        let Some(quantized) = quantized.filter(|_| weight.stays_packed || takes_steps) else {
             return Ok(None);
         };
         let mut patch = Patch::before(graph, layer.node);
+        if !quantized.grid.has_groups() && takes_steps && quantized.grid.scale.size()[1] == 1 {
+            let result = few_rows::byte_layer(graph, &mut patch, &layer)?;
+            patch.replace(layer.output(), result);
+            return Ok(Some(patch));
+        } else if !weight.stays_packed {
+            return Ok(None);
+        }
         let Quantized { codes, grid, bits, filter_scale, .. } = quantized;
         let (source, scale) = match &grid.zero_point {
             Some(zero_points) => {
-                let parts =
-                    [codes, zero_points, &grid.scale].map(|part| constant(&mut patch, part));
+                let parts = [codes, zero_points, &grid.scale].map(|part| patch.constant(part));
                 let source = match bits {
-                    4 => PackedWeight::nibbles(&mut patch, parts, codes.size()[1])?,
+                    ..=4 => PackedWeight::nibbles(&mut patch, parts, codes.size()[1])?,
                     _ => PackedWeight::Bytes(parts),
                 };
                 (source, filter_scale.as_ref())
             }
-            None => (PackedWeight::Codes(constant(&mut patch, codes)), Some(&grid.scale)),
+            None => (PackedWeight::Codes(patch.constant(codes)), Some(&grid.scale)),
         };
-        let scale = scale.map(|scale| constant(&mut patch, scale));
+        let scale = scale.map(|scale| patch.constant(scale));
         if layer.kind == Kind::Linear {
-            let result = linear(graph, &mut patch, &layer, &source, scale)?;
+            let expanded = |patch: &mut Patch| linear(graph, patch, &layer, &source, scale);
+            let result = match takes_steps {
+                true => few_rows::nibble_layer(graph, &mut patch, &layer, expanded)?,
+                false => expanded(&mut patch)?,
+            };
             patch.replace(layer.output(), result);
         } else {
             let floats = source.expand(graph, &mut patch, &layer, 0, layer.shape[0])?;
@@ -157,7 +168,7 @@ impl PackedWeight {
         let offsets = Tensor::f_arange(16, (tch::Kind::Half, tch::Device::Cpu))?.f_neg()?;
         let endings = Tensor::f_stack(&[offsets.f_ones_like()?, offsets], 1)?
             .f_view_dtype(tch::Kind::Uint8)?;
-        let endings = constant(patch, &endings);
+        let endings = patch.constant(&endings);
         let mut every_other = |start: i64| {
             patch.call_at_load(
                 "aten::slice.Tensor",

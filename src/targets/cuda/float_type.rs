@@ -97,7 +97,10 @@ fn measure(
             _ => hooks.watch(*point, watch),
         }
     }
-    if let Some((body, feed)) = calibration {
+    let encoder = calibration.and_then(|(_, feed)| feed.encoder());
+    let encoder =
+        encoder.as_ref().and_then(|(name, feed)| Some((graph.method(name).ok()?.body, feed)));
+    for (body, feed) in encoder.into_iter().chain(calibration) {
         let executor = Executor::new(graph, body, feed.device(), &hooks);
         for batch in feed.batches(SAMPLES) {
             executor.run(feed.call(batch)?)?;

@@ -1,17 +1,21 @@
 //! The steps of lowering that all targets share.
 
 mod chains;
+mod groups;
 pub(super) mod layout;
 pub(super) mod masks;
+mod norms;
 pub(super) mod probes;
 pub(super) mod rows;
 mod weights;
 
+pub(super) use groups::{NibbleWeight, group_scales};
+pub(super) use norms::PlainRmsNorm;
 pub(crate) use probes::{Probe, Recording, chooses, is_activation_quantizer, is_float};
 pub(super) use weights::{IntegerOperands, IntegerWeights, expand_on_load};
 
 use super::Target;
-use crate::data::Feed;
+use crate::data::{Feed, has_state_argument};
 use crate::error::Result;
 use crate::graph::{BlockId, Graph};
 use crate::ops::{ChannelFlow, Kind};
@@ -21,11 +25,23 @@ use std::collections::HashMap;
 /// For steps in `float32`: a thousandth, where reordered arithmetic leaves about a millionth.
 pub(super) const STEP_TOLERANCE_DB: f64 = 60.0;
 
+/// For steps in `bfloat16`, which rounds at about 50 dB, and more where terms cancel.
+const NARROW_TOLERANCE_DB: f64 = 30.0;
+
 /// What lowering may know beside the graph.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct LoweringOptions<'a> {
     /// A method's body, and typical calls of it.
     pub calibration: Option<(BlockId, &'a Feed)>,
+}
+
+impl LoweringOptions<'_> {
+    /// Whether the method with this `body` is called for each token or frame, and so with few rows.
+    pub fn takes_steps(&self, graph: &Graph, body: BlockId) -> bool {
+        let method = graph.methods.iter().find(|method| method.body == body);
+        self.calibration.is_some_and(|(fed, feed)| fed == body && feed.has_state())
+            || method.is_some_and(|method| has_state_argument(&method.signature))
+    }
 }
 
 /// A graph in the operators of one target, with the [probes] that verification reads.
@@ -48,9 +64,23 @@ impl Lowered {
         let mut graph = stripped.clone();
         let float_type = target.lower(&mut graph, options)?;
         let kernels = kernels(&graph, target);
-        target.tune(&mut graph)?;
+        target.tune(&mut graph, options)?;
         probes::add_remaining(&mut graph, stripped)?;
         Ok(Self { graph, target, kernels, float_type })
+    }
+
+    /// Whether some of its steps compute in 16 bits.
+    pub fn is_narrow(&self) -> bool {
+        self.float_type.is_some() || self.has_narrow_kernels()
+    }
+
+    fn has_narrow_kernels(&self) -> bool {
+        self.graph.nodes().into_iter().any(|id| self.target.is_narrow(self.graph.node(id)))
+    }
+
+    /// The least signal-to-noise ratio of one step against the simulation.
+    pub fn tolerance_db(&self) -> f64 {
+        if self.has_narrow_kernels() { NARROW_TOLERANCE_DB } else { self.target.tolerance_db() }
     }
 
     /// The graph that the file holds.
@@ -89,5 +119,8 @@ fn kernels(graph: &Graph, target: &dyn Target) -> HashMap<String, KernelUse> {
             (node.name.clone(), KernelUse { operator, is_integer, has_4_bit_weights: false })
         })
     };
-    graph.nodes().into_iter().filter_map(named).collect()
+    let mut all: Vec<(String, KernelUse)> = graph.nodes().into_iter().filter_map(named).collect();
+    // A layer with several kernels goes by its fastest.
+    all.sort_by_key(|(_, kernel)| kernel.has_4_bit_weights);
+    all.into_iter().collect()
 }

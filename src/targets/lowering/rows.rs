@@ -11,6 +11,23 @@ pub(crate) fn as_rows(patch: &mut Patch, input: Operand) -> Result<Operand> {
     patch.call("aten::reshape", [input, shape])
 }
 
+/// The number of rows in `input`, which has this `width`.
+pub(crate) fn count(patch: &mut Patch, input: Operand, width: i64) -> Result<Operand> {
+    let elements = patch.call("aten::numel", [input])?;
+    patch.call("aten::floordiv.int", [elements, width.into()])
+}
+
+/// Whether `input`, which has this `width`, has from one to `most` rows.
+pub(crate) fn are_few(patch: &mut Patch, input: Operand, width: i64, most: i64) -> Result<Operand> {
+    let elements = patch.call("aten::numel", [input])?;
+    if most == 1 {
+        return patch.call("aten::eq.int", [elements, width.into()]);
+    }
+    let has_some = patch.call("aten::gt.int", [elements.clone(), 0.into()])?;
+    let has_few = patch.call("aten::le.int", [elements, (most * width).into()])?;
+    patch.call("aten::__and__.bool", [has_some, has_few])
+}
+
 /// `rows` with the axes that `input` has before its last, and then the list of sizes `last`.
 pub(crate) fn shaped_like(
     patch: &mut Patch,

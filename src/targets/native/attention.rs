@@ -2,7 +2,6 @@
 
 use crate::error::Result;
 use crate::graph::{Graph, OutPort, Patch};
-use crate::libtorch::Literal;
 use crate::ops::Kind;
 use crate::rewrite::{Match, Pattern, Rule};
 
@@ -22,11 +21,7 @@ impl Rule for UseOwnAttention {
         let inputs = ["query", "key", "value", "attn_mask", "scale"]
             .map(|name| node.argument(name).cloned());
         let inputs: Option<Vec<_>> = inputs.into_iter().collect();
-        let Some(inputs) =
-            inputs.filter(|_| node.literal("enable_gqa") == Some(&Literal::Bool(false)))
-        else {
-            return Ok(None);
-        };
+        let Some(inputs) = inputs else { return Ok(None) };
         let mut patch = Patch::before(graph, found.root());
         let result = patch.call("tchpress::attention_v1", inputs)?;
         patch.replace(OutPort::first(found.root()), result);

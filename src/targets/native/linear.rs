@@ -1,23 +1,24 @@
 //! Turns linear layers with 8-bit or 4-bit weights, and the nodes after them, into one kernel each.
 
 use crate::error::{Error, Result};
-use crate::graph::{Graph, InPort, Layer, NodeId, Operand, OutPort, Patch, Purpose, Weight};
+use crate::graph::{Graph, InPort, Layer, NodeId, Operand, OutPort, Patch, Purpose};
 use crate::libtorch::{Literal, Type};
 use crate::ops::{Activation, Kind};
 use crate::runtime::InsertionPoint;
-use crate::targets::lowering::{IntegerOperands, Probe};
-use crate::weights::Quantized;
-use tch::Tensor;
+use crate::targets::lowering::{IntegerOperands, LoweringOptions, Probe, group_scales};
 
 const INT8: &str = "tchpress::linear_int8_v1";
+pub(super) const INT8_WEIGHTS: &str = "tchpress::linear_int8_weights_v1";
 pub(super) const INT4: &str = "tchpress::linear_int4_v1";
 /// The sums of more could overflow.
 pub(super) const MOST_INPUTS: i64 = 1 << 16;
 
-pub(super) fn use_kernels(graph: &mut Graph) -> Result<()> {
+pub(super) fn use_kernels(graph: &mut Graph, options: &LoweringOptions) -> Result<()> {
     for id in graph.nodes() {
         let Some(layer) = graph.contains(id).then(|| graph.layer(id)).flatten() else { continue };
-        if let Some(call) = KernelCall::find(graph, layer) {
+        if let Some(call) =
+            KernelCall::find(graph, layer, options.takes_steps(graph, graph.body_of(id)))
+        {
             graph.apply(call.patch(graph)?)?;
         }
     }
@@ -31,12 +32,16 @@ pub(super) fn use_kernels(graph: &mut Graph) -> Result<()> {
 enum Form {
     /// With the node that rounds its input by tokens.
     Int8(NodeId),
+    /// These two take floats.
+    Int8Weights,
     Int4,
 }
 
 struct KernelCall {
     layer: Layer,
     form: Form,
+    /// Its method is called for each token, where expanding any weight would cost time.
+    takes_steps: bool,
     activation: &'static str,
     residual: Option<Operand>,
     /// The last node that it takes over.
@@ -44,20 +49,28 @@ struct KernelCall {
 }
 
 impl KernelCall {
-    fn find(graph: &Graph, layer: Layer) -> Option<Self> {
+    fn find(graph: &Graph, layer: Layer, takes_steps: bool) -> Option<Self> {
         let weight = graph
             .weight(layer.weight)
             .encoding
             .as_quantized()
             .filter(|_| layer.kind == Kind::Linear)?;
         let form = if weight.grid.has_groups() {
-            (weight.bits == 4).then_some(Form::Int4)?
+            (weight.bits <= 4).then_some(Form::Int4)?
         } else {
             let quantizer = graph.operand(layer.input()).value()?.node;
-            let fits = graph.node(quantizer).rounds_tokens() && weight.grid.scale.size()[1] == 1;
-            fits.then_some(Form::Int8(quantizer))?
+            match graph.node(quantizer).rounds_tokens() {
+                _ if weight.grid.scale.size()[1] != 1 => return None,
+                true => Form::Int8(quantizer),
+                false if graph.kind(quantizer) == Kind::FakeQuantize => return None,
+                false if takes_steps || graph.weight(layer.weight).stays_packed => {
+                    Form::Int8Weights
+                }
+                false => return None,
+            }
         };
-        let mut call = Self { last: layer.node, layer, form, activation: "none", residual: None };
+        let mut call =
+            Self { last: layer.node, layer, form, takes_steps, activation: "none", residual: None };
         // The kernel runs where the last node did, and must still find its input unchanged.
         if graph.is_pinned(&call.input(graph)) {
             return Some(call);
@@ -76,7 +89,7 @@ impl KernelCall {
             Form::Int8(quantizer) => {
                 graph.node(scaling_before(graph, quantizer).unwrap_or(quantizer)).inputs[0].clone()
             }
-            Form::Int4 => graph.operand(self.layer.input()).clone(),
+            Form::Int8Weights | Form::Int4 => graph.operand(self.layer.input()).clone(),
         }
     }
 
@@ -96,11 +109,13 @@ impl KernelCall {
         });
         let group_size =
             |layer: &Layer| graph.weight(layer.weight).encoding.as_quantized()?.grid.group_size;
-        let others = later.filter_map(|id| Self::find(graph, graph.layer(id)?)).filter(|other| {
-            other.is_bare(graph)
-                && other.form == self.form
-                && group_size(&other.layer) == group_size(&self.layer)
-        });
+        let others = later
+            .filter_map(|id| Self::find(graph, graph.layer(id)?, self.takes_steps))
+            .filter(|other| {
+                other.is_bare(graph)
+                    && other.form == self.form
+                    && group_size(&other.layer) == group_size(&self.layer)
+            });
         [self.layer.clone()].into_iter().chain(others.map(|other| other.layer)).collect()
     }
 
@@ -122,7 +137,11 @@ impl KernelCall {
             }
         }
         inputs.extend([self.activation.into(), self.residual.clone().unwrap_or(Operand::NONE)]);
-        let op = if self.form == Form::Int4 { INT4 } else { INT8 };
+        let op = match self.form {
+            Form::Int8(_) => INT8,
+            Form::Int8Weights => INT8_WEIGHTS,
+            Form::Int4 => INT4,
+        };
         let result = patch.call_as(graph.node(self.layer.node).name.clone(), op, inputs)?;
         if layers.len() == 1 {
             Probe::result_of(self.last, 0.0).add(&mut patch, result.clone())?;
@@ -146,13 +165,17 @@ impl KernelCall {
         let join =
             |at: usize| patch.cat_at_load(parts.iter().map(|own| own[at].clone()).collect(), 0);
         let mut inputs = (0..parts[0].len()).map(join).collect::<Result<Vec<_>>>()?;
-        let Form::Int8(quantizer) = self.form else {
-            inputs.push(self.layer.input_channels().into());
-            return patch.call_at_load("tchpress::pack_int4_v1", inputs);
+        let (op, last) = match self.form {
+            Form::Int8(quantizer) => {
+                let scaling = scaling_before(graph, quantizer);
+                let factors = scaling.map_or(Operand::NONE, |id| graph.node(id).inputs[1].clone());
+                ("tchpress::pack_int8_v1", Some(factors))
+            }
+            Form::Int8Weights => ("tchpress::pack_int8_weights_v1", None),
+            Form::Int4 => ("tchpress::pack_int4_v1", Some(self.layer.input_channels().into())),
         };
-        let scaling = scaling_before(graph, quantizer);
-        inputs.push(scaling.map_or(Operand::NONE, |id| graph.node(id).inputs[1].clone()));
-        patch.call_at_load("tchpress::pack_int8_v1", inputs)
+        inputs.extend(last);
+        patch.call_at_load(op, inputs)
     }
 }
 
@@ -169,28 +192,19 @@ fn scaling_before(graph: &Graph, quantizer: NodeId) -> Option<NodeId> {
 /// The layer's codes, its scales, any zero points, and its bias. Each has its filters first.
 fn stored_parts(graph: &Graph, patch: &mut Patch, layer: &Layer) -> Result<Vec<Operand>> {
     let weight = graph.weight(layer.weight).encoding.as_quantized();
-    let Quantized { codes, grid, filter_scale, .. } =
-        weight.ok_or_else(|| Error::internal("a kernel has a float weight"))?;
+    let weight = weight.ok_or_else(|| Error::internal("a kernel has a float weight"))?;
     let float = || Operand::from(Literal::of_kind(tch::Kind::Float));
     let bias = match layer.bias {
         Some(bias) => bias.into(),
         None => patch.call_at_load("aten::zeros", [vec![layer.filters()].into(), float()])?,
     };
-    let Some(zero_points) = &grid.zero_point else {
+    let Some(zero_points) = &weight.grid.zero_point else {
         let weight = IntegerOperands::add(graph, patch, layer.weight)?;
         let scales = weight.scale_per_channel(patch, layer.filters())?;
         return Ok(vec![weight.codes, scales, bias]);
     };
-    let mut constant =
-        |tensor: &Tensor| patch.add_weight(Weight::constant(String::new(), tensor.shallow_clone()));
-    let [codes, scales, zero_points] = [codes, &grid.scale, zero_points].map(&mut constant);
-    let factors = filter_scale.as_ref().map(constant);
-    let mut scales = patch.call_at_load("aten::to.dtype", [scales, float()])?;
-    if let Some(factors) = factors {
-        let factors = patch.call_at_load("aten::unsqueeze", [factors, 2.into()])?;
-        scales = patch.call_at_load("aten::mul.Tensor", [scales, factors])?;
-    }
-    Ok(vec![codes, scales, zero_points, bias])
+    let scales = group_scales(patch, weight)?;
+    Ok(vec![patch.constant(&weight.codes), scales, patch.constant(zero_points), bias])
 }
 
 /// With the kernels' name for it.

@@ -3,6 +3,7 @@
 mod attention;
 mod convolutions;
 mod linear;
+mod token_steps;
 
 use super::cpu::{CODE_LIMIT, Cpu};
 use super::lowering::{LoweringOptions, STEP_TOLERANCE_DB};
@@ -73,21 +74,22 @@ impl Target for Native {
     }
 
     fn lower(&self, graph: &mut Graph, options: &LoweringOptions) -> Result<Option<FloatType>> {
-        linear::use_kernels(graph)?;
+        linear::use_kernels(graph, options)?;
         Cpu.lower(graph, options)
     }
 
     fn own_kernel(&self, node: &Node) -> Option<KernelUse> {
         let operator = node.op.full_name();
-        (operator == linear::INT4).then(|| KernelUse {
+        [linear::INT4, linear::INT8_WEIGHTS].contains(&operator).then(|| KernelUse {
             operator: operator.to_owned(),
             is_integer: false,
-            has_4_bit_weights: true,
+            has_4_bit_weights: operator == linear::INT4,
         })
     }
 
-    fn tune(&self, graph: &mut Graph) -> Result<()> {
-        Cpu.tune(graph)?;
+    fn tune(&self, graph: &mut Graph, options: &LoweringOptions) -> Result<()> {
+        rewrite(graph, &[&token_steps::UseOwnRmsNorm, &token_steps::UseOwnRotation])?;
+        Cpu.tune(graph, options)?;
         rewrite(graph, &[&attention::UseOwnAttention])?;
         convolutions::offer_own(graph)?;
         add_markers(graph)
