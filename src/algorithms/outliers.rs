@@ -1,10 +1,14 @@
 //! Takes a few huge input channels of a linear layer out of its rounding, into a thin float product.
 
 use super::input_scaling::{scale_inputs, sources};
+use crate::calibration::{Context, Survey, Watcher};
+use crate::data::Feed;
 use crate::error::Result;
-use crate::graph::{Graph, Layer, Patch, Purpose, Weight};
+use crate::graph::{Graph, InPort, Layer, Patch, Purpose, Weight};
 use crate::ops::Kind;
+use crate::runtime::InsertionPoint;
 use crate::weights::Encoding;
+use std::cell::RefCell;
 use tch::Tensor;
 
 const MAX_CHANNELS: i64 = 8;
@@ -12,6 +16,12 @@ const MAX_CHANNELS: i64 = 8;
 const MIN_CHANNELS_KEPT: i64 = 64;
 /// A norm's gain marks an outlier if it is this many times the median.
 const OUTLIER_GAIN: f64 = 5.0;
+/// Measured channels are split off if that narrows the input's range by this factor. There is one
+/// tied layer, but there are many gates, and each product takes time.
+const TIED_PEAK_RATIO: f64 = 1.5;
+const GATED_PEAK_RATIO: f64 = 3.0;
+/// Such peaks are in every sample.
+const PEAK_SAMPLES: usize = 8;
 
 /// The channels with the largest `sizes`, as many as are cheap to take out.
 pub(super) fn largest(sizes: &Tensor) -> Result<Tensor> {
@@ -76,6 +86,85 @@ pub(super) fn split_off_at_tied_layers(graph: &mut Graph, embeddings: &[Layer]) 
         }
     }
     Ok(())
+}
+
+/// Of the `layers` whose inputs will be quantized, those that equalising cannot help: a tied output
+/// layer, and one after a gate. A language model's first token has a few values there that are
+/// thousands of times the others, and all later tokens attend to it.
+pub(super) fn split_off_peaks(
+    graph: &mut Graph,
+    context: &Context,
+    feed: &Feed,
+    layers: &[Layer],
+) -> Result<()> {
+    let least_ratio = |layer: &Layer| {
+        let source = graph.node(sources(graph, layer.input()).last()?.node);
+        let is_gate = source.kind() == Kind::Multiply
+            && source.inputs.iter().all(|factor| factor.value().is_some());
+        let mut users = graph.weight_readers(layer.weight).iter();
+        let is_tied = users.any(|user| graph.kind(user.node) == Kind::Embedding);
+        let fits = layer.kind == Kind::Linear
+            && layer.shape[1] >= MIN_CHANNELS_KEPT
+            && graph.block_of(layer.node) == context.body
+            && graph.weight(layer.weight).encoding.is_dense()
+            && !graph.is_pinned(graph.operand(layer.input()));
+        let is_gated = is_gate && graph.twins(layer).is_some_and(|twins| twins.is_empty());
+        (fits && (is_tied || is_gated)).then_some(if is_tied {
+            TIED_PEAK_RATIO
+        } else {
+            GATED_PEAK_RATIO
+        })
+    };
+    let sites: Vec<(&Layer, f64)> =
+        layers.iter().filter_map(|layer| Some((layer, least_ratio(layer)?))).collect();
+    let ports: Vec<InPort> = sites.iter().map(|(layer, _)| layer.input()).collect();
+    for ((layer, ratio), peaks) in
+        sites.into_iter().zip(channel_peaks(graph, context, feed, &ports)?)
+    {
+        let peaks = Tensor::f_from_slice(&peaks)?.f_to_device(context.device)?;
+        if peaks.numel() == 0 {
+            continue;
+        }
+        let channels = largest(&peaks)?;
+        let kept = peaks.f_ones_like()?.f_index_fill_(0, &channels, 0)?;
+        let greatest = |values: &Tensor| values.f_max()?.f_double_value(&[]);
+        if greatest(&peaks)? > ratio * greatest(&peaks.f_mul(&kept)?)? {
+            split_off(graph, layer, &channels)?;
+            scale_inputs(graph, std::slice::from_ref(layer), &kept)?;
+        }
+    }
+    Ok(())
+}
+
+/// For each port, the greatest magnitude in each channel. Empty if no sample gets there.
+fn channel_peaks(
+    graph: &Graph,
+    context: &Context,
+    feed: &Feed,
+    ports: &[InPort],
+) -> Result<Vec<Vec<f32>>> {
+    if ports.is_empty() {
+        return Ok(Vec::new());
+    }
+    context.measured_on(graph)?.get_or_measure(&("peaks", ports), || {
+        let peaks: Vec<RefCell<Vec<f32>>> = ports.iter().map(|_| RefCell::default()).collect();
+        let watchers = ports.iter().zip(&peaks).map(|(port, peaks)| {
+            Watcher::of_all_samples(InsertionPoint::Input(*port), move |input| {
+                if input.numel() > 0 {
+                    let found =
+                        input.f_abs()?.f_unsqueeze(0)?.f_flatten(0, -2)?.f_amax(0, false)?;
+                    let mut found = Vec::<f32>::try_from(found.f_to_device(tch::Device::Cpu)?)?;
+                    found.iter_mut().zip(peaks.take()).for_each(|(new, old)| *new = new.max(old));
+                    peaks.replace(found);
+                }
+                Ok(())
+            })
+        });
+        let watchers = watchers.collect();
+        Survey { stage: "finding outliers", context, graph, feed, samples: PEAK_SAMPLES, watchers }
+            .run()?;
+        Ok(peaks.into_iter().map(RefCell::into_inner).collect())
+    })
 }
 
 fn norm_gains(graph: &Graph, layer: &Layer) -> Option<Tensor> {

@@ -4,10 +4,11 @@ use super::statistics::SpilledStatistics;
 use super::survey::Request;
 use super::{Context, Covariance, LayerStatistics, Survey, Walk, shift_biases};
 use crate::error::Result;
-use crate::graph::{Graph, InPort, Layer, OutPort};
+use crate::graph::{BlockId, Graph, InPort, Layer, NodeId, OutPort};
 use crate::ops::Kind;
 use crate::runtime::Hooks;
 use indexmap::IndexMap;
+use std::collections::HashMap;
 use tch::Tensor;
 
 const MIN_ROWS: i64 = 8192;
@@ -21,7 +22,8 @@ pub(crate) enum Moments {
 }
 
 /// Fits the layer at a position among the pass's. It gets no statistics without data, nor for a
-/// shared weight: fitting that to one use would harm the others.
+/// shared weight: fitting that to one use would harm the others. The exception is an embedding, which
+/// gets those of an output layer that is tied to it, as that suffers far more from its errors.
 pub(crate) type Fit<'a> =
     &'a mut dyn FnMut(&mut Graph, usize, Option<&LayerStatistics>) -> Result<()>;
 
@@ -33,6 +35,9 @@ pub(crate) struct Pass<'a> {
     pub moments: Moments,
     pub samples: usize,
 }
+
+/// A position among the pass's layers, and the layer whose inputs are measured for it.
+type Measured = (usize, Layer);
 
 /// Linear layers that read one value share statistics, as an attention's queries, keys and values do.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -47,12 +52,12 @@ impl Pass<'_> {
     /// Measures each layer once those before it are fitted, on the inputs that it will really get
     /// under `hooks`.
     pub fn run_in_order(&self, graph: &mut Graph, hooks: &Hooks, fit: Fit) -> Result<()> {
-        let Self { context, layers, .. } = self;
+        let context = self.context;
         // The others come first, as a later layer's input may depend on any of them.
         let measured = self.fit_unmeasured(graph, fit)?;
         let Some(feed) = context.calibration else { return Ok(()) };
-        let (outermost, nested): (Vec<usize>, Vec<usize>) =
-            measured.into_iter().partition(|at| graph.block_of(layers[*at].node) == context.body);
+        let (outermost, nested): (Vec<Measured>, Vec<Measured>) =
+            measured.into_iter().partition(|(_, layer)| graph.block_of(layer.node) == context.body);
         // A run cannot pause in a branch or a loop.
         if !nested.is_empty() {
             let present = graph.clone();
@@ -69,8 +74,8 @@ impl Pass<'_> {
 
         let mut walk = Walk::new(context, feed, self.samples);
         let mut last: Option<(InputKey, LayerStatistics)> = None;
-        self.each(outermost, |at| {
-            let layer = &layers[at];
+        self.each(outermost, |(at, layer)| {
+            let layer = &layer;
             let source = InputKey::of(graph, layer);
             if last.as_ref().is_none_or(|(known, _)| *known != source) {
                 drop(last.take());
@@ -90,17 +95,27 @@ impl Pass<'_> {
         self.fit_surveyed(graph, survey, measured, fit)
     }
 
-    /// Returns the positions of the other layers.
-    fn fit_unmeasured(&self, graph: &mut Graph, fit: Fit) -> Result<Vec<usize>> {
+    /// Returns the other layers, in program order.
+    fn fit_unmeasured(&self, graph: &mut Graph, fit: Fit) -> Result<Vec<Measured>> {
+        let Context { body, calibration, training, .. } = *self.context;
         let is_measured = |layer: &Layer| {
-            self.context.calibration.is_some()
-                && self.moments != Moments::Nothing
-                && layer.is_linear_or_convolution()
-                && graph.body_of(layer.node) == self.context.body
+            layer.is_linear_or_convolution()
+                && graph.body_of(layer.node) == body
                 && graph.twins(layer).is_some()
         };
-        let (measured, others): (Vec<usize>, Vec<usize>) =
-            (0..self.layers.len()).partition(|at| is_measured(&self.layers[*at]));
+        let mut measured = Vec::new();
+        let mut others = Vec::new();
+        for (at, layer) in self.layers.iter().enumerate() {
+            // A checkpoint has no bias for such a layer.
+            let tied = || tied_output_layer(graph, layer, body).filter(|_| training.is_none());
+            let found = is_measured(layer).then(|| layer.clone()).or_else(tied);
+            match found.filter(|_| calibration.is_some() && self.moments != Moments::Nothing) {
+                Some(layer) => measured.push((at, layer)),
+                None => others.push(at),
+            }
+        }
+        let order: HashMap<NodeId, usize> = graph.nodes_under(body).into_iter().zip(0..).collect();
+        measured.sort_by_key(|(_, layer)| order.get(&layer.node).copied());
         self.each(others, |at| self.fit_one(graph, at, None, fit))?;
         Ok(measured)
     }
@@ -109,12 +124,12 @@ impl Pass<'_> {
         &self,
         graph: &mut Graph,
         survey: &Survey,
-        positions: Vec<usize>,
+        measured: Vec<Measured>,
         fit: Fit,
     ) -> Result<()> {
-        let mut readers: IndexMap<InputKey, Vec<usize>> = IndexMap::new();
-        for at in positions {
-            readers.entry(InputKey::of(survey.graph, &self.layers[at])).or_default().push(at);
+        let mut readers: IndexMap<InputKey, Vec<Measured>> = IndexMap::new();
+        for (at, layer) in measured {
+            readers.entry(InputKey::of(survey.graph, &layer)).or_default().push((at, layer));
         }
         let cache = self.context.measured_on(survey.graph)?;
         let key = |source: InputKey| (source, self.moments, self.samples, survey.samples);
@@ -125,7 +140,7 @@ impl Pass<'_> {
         let mut fit_readers = |source: InputKey, statistics: &LayerStatistics| {
             readers[&source]
                 .iter()
-                .try_for_each(|at| self.fit_one(graph, *at, Some(statistics), fit))
+                .try_for_each(|(at, _)| self.fit_one(graph, *at, Some(statistics), fit))
         };
 
         self.each(known, |source| {
@@ -134,7 +149,7 @@ impl Pass<'_> {
         })?;
         let batches = survey.feed.batches(self.samples).len();
         let request = |source: InputKey| {
-            let layer = &self.layers[readers[&source][0]];
+            let (_, layer) = &readers[&source][0];
             (
                 source,
                 Request {
@@ -167,7 +182,7 @@ impl Pass<'_> {
         let layer = &self.layers[at];
         let name = graph.node(layer.node).name.clone();
         let statistics = statistics.filter(|statistics| statistics.has_samples());
-        let inputs = layer.inputs_per_filter();
+        let inputs = statistics.map_or(0, LayerStatistics::inputs_per_filter);
         let width = Covariance::block_width(inputs);
         if width < inputs && statistics.is_some_and(|statistics| statistics.rows() > 0.0) {
             tracing::info!(
@@ -184,6 +199,16 @@ impl Pass<'_> {
         };
         LayerStatistics::new(layer, rows, batches, self.context.seed)
     }
+}
+
+/// The linear layer of `body` that is tied to `embedding`, if its weight has no other kind of use.
+fn tied_output_layer(graph: &Graph, embedding: &Layer, body: BlockId) -> Option<Layer> {
+    let readers = graph.weight_readers_under(embedding.weight, body);
+    let mut others = readers.filter(|reader| graph.kind(reader.node) != Kind::Embedding);
+    let only = others.next().filter(|_| others.next().is_none())?;
+    let layer = graph.layer(only.node)?;
+    let fits = (embedding.kind, layer.kind) == (Kind::Embedding, Kind::Linear);
+    (fits && layer.weight_port() == only).then_some(layer)
 }
 
 impl InputKey {
@@ -205,6 +230,6 @@ pub(crate) fn correct_bias(
     statistics: Option<&LayerStatistics>,
     lost: &Tensor,
 ) -> Result<()> {
-    let shift = statistics.map(|statistics| statistics.mean_response(lost)).transpose()?;
-    shift_biases(graph, shift.map(|shift| (layer.node, shift)))
+    let Some(statistics) = statistics else { return Ok(()) };
+    shift_biases(graph, [(statistics.bias_owner(layer), statistics.mean_response(lost)?)])
 }

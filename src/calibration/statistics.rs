@@ -5,7 +5,8 @@ use super::spill::Spilled;
 use super::sums::{Mean, Products};
 use super::{Covariance, MemoryBudget};
 use crate::error::Result;
-use crate::graph::Layer;
+use crate::graph::{Layer, NodeId};
+use crate::ops::Kind;
 use tch::Tensor;
 
 /// Patches wait until there are this many, or as many as each has inputs: a product of few rows is
@@ -59,6 +60,16 @@ impl LayerStatistics {
             waiting: Vec::new(),
             cross: Products::default(),
         }
+    }
+
+    pub(super) fn inputs_per_filter(&self) -> i64 {
+        self.layer.inputs_per_filter()
+    }
+
+    /// The node whose bias makes up for the mean error of the weight that is `fitted` to these. For an
+    /// embedding, that is its tied output layer.
+    pub fn bias_owner(&self, fitted: &Layer) -> NodeId {
+        if fitted.kind == Kind::Embedding { self.layer.node } else { fitted.node }
     }
 
     /// Goes on with another use of the same weight, which may have other strides or padding.

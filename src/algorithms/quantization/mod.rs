@@ -164,6 +164,9 @@ impl Quantization {
             may_fold: self.weights.iter().all(|quantizer| quantizer.format.per_channel),
             corrects_biases: true,
         };
+        if !equalizer.is_restrained() {
+            outliers::split_off_peaks(graph, context, feed, layers)?;
+        }
         let mut layers: Vec<RoundedLayer> =
             layers.iter().filter_map(|layer| self.rounded_layer(graph, layer)).collect();
         let is_calibrated = |layer: &&Layer| token_symmetry(context, layer).is_none();

@@ -88,7 +88,7 @@ fn round_layer(
         rounded = Encoding::Dense(shadow(layer, stored, &rounded.decode()?, grid)?);
     }
     graph.set_encoding(layer.weight, rounded)?;
-    shift_biases(graph, shift.map(|shift| (layer.node, shift)))
+    shift_biases(graph, statistics.map(|statistics| statistics.bias_owner(layer)).zip(shift))
 }
 
 /// Training starts from the nearest weights to the float ones that give the same codes.
