@@ -1,9 +1,11 @@
 //! Measuring a model on its calibration data under one memory budget, and fitting weights to that.
 
+mod blocks;
 mod cache;
 mod context;
 mod covariance;
 pub(crate) mod gptq;
+mod learned_rounding;
 mod least_squares;
 mod memory;
 mod pass;
@@ -20,6 +22,7 @@ mod walk;
 pub(crate) use cache::{Cache, GraphCache};
 pub(crate) use context::Context;
 pub(crate) use covariance::{Covariance, for_each_filter};
+pub(crate) use learned_rounding::LearnedRounding;
 pub(crate) use memory::{MemoryBudget, Reservation};
 pub(crate) use pass::{Moments, Pass, correct_bias};
 pub(crate) use refit::{Refit, RefitLayer};

@@ -65,14 +65,12 @@ impl<'a> Walk<'a> {
     ) -> Stretch<'s> {
         let executor = Executor::new(graph, self.context.body, self.context.device, hooks);
         let mut inputs = HashSet::new();
-        if let Some(Some(run)) = self.runs.first() {
-            for node in executor.pending(&run.frame).take_while(|node| !graph.precedes(last, *node))
-            {
-                let inner =
-                    graph.node(node).blocks.iter().flat_map(|block| graph.nodes_under(*block));
-                let operands = inner.chain([node]).flat_map(|id| &graph.node(id).inputs);
-                inputs.extend(operands.filter_map(|operand| operand.value()));
-            }
+        let unstarted = Frame::default();
+        let frame = self.runs.iter().flatten().next().map_or(&unstarted, |run| &run.frame);
+        for node in executor.pending(frame).take_while(|node| !graph.precedes(last, *node)) {
+            let inner = graph.node(node).blocks.iter().flat_map(|block| graph.nodes_under(*block));
+            let operands = inner.chain([node]).flat_map(|id| &graph.node(id).inputs);
+            inputs.extend(operands.filter_map(|operand| operand.value()));
         }
         Stretch { executor, graph, inputs, is_last: false }
     }

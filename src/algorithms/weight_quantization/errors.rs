@@ -21,7 +21,7 @@ pub(super) fn measure(
     let samples = samples.min(MOST_SAMPLES);
     context.measured_on(graph)?.get_or_measure(&(trials, samples), || {
         let mut rounded = Vec::new();
-        context.progress.each("trying 4 bits", trials, |(layer, scheme)| -> Result<()> {
+        context.progress.each("trying few bits", trials, |(layer, scheme)| -> Result<()> {
             let outcome = scheme.round(layer, graph.weight(layer.weight), None, false);
             let (quantized, _) = outcome.map_err(|error| error.at(&graph.node(layer.node).name))?;
             rounded.push(Encoding::Quantized(quantized));

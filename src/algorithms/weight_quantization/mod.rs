@@ -12,7 +12,9 @@ use super::quantization::{Rounding, Symmetry};
 use super::selection::{Selection, spared_weights};
 use super::{Algorithm, input_scaling, outliers, stacked_weights};
 use crate::calibration::rounding::{self, filter_slices, mean_error};
-use crate::calibration::{Context, Covariance, LayerStatistics, Moments, Pass, shift_biases};
+use crate::calibration::{
+    Context, Covariance, LayerStatistics, LearnedRounding, Moments, Pass, shift_biases,
+};
 use crate::error::Result;
 use crate::graph::{Constraint, Graph, Layer, Weight};
 use crate::ops::Kind;
@@ -88,7 +90,7 @@ impl WeightQuantization {
         } else if graph.weight(layer.weight).clusters.holds() {
             Some(Reason::HasClusters)
         } else {
-            (length % group_size != 0 && !can_pad || *bits == 4 && group_size % 2 == 1)
+            (length % group_size != 0 && !can_pad || *bits <= 4 && group_size % 2 == 1)
                 .then_some(Reason::UnevenGroups(length))
         };
         exception.map_or(Quantizer { scheme, exception: None, grid: None }, |reason| {
@@ -119,7 +121,7 @@ impl WeightQuantization {
     /// Gives 8 bits to the layers whose error counts most for their size, up to their share.
     fn widen_sensitive(&mut self, graph: &Graph, context: &Context) -> Result<()> {
         let all = self.selection.layers.iter().zip(&mut self.quantizers);
-        let narrow: Vec<_> = all.filter(|(_, quantizer)| quantizer.scheme.bits == 4).collect();
+        let narrow: Vec<_> = all.filter(|(_, quantizer)| quantizer.scheme.bits <= 4).collect();
         let trials: Vec<_> =
             narrow.iter().map(|(layer, quantizer)| (*layer, quantizer.scheme)).collect();
         let errors = errors::measure(graph, context, &trials, self.options.num_init_samples)?;
@@ -181,7 +183,7 @@ fn fit_layer(
         true => graph.set_encoding(layer.weight, Encoding::Dense(rounded.decode()?))?,
         false => store(graph, layer, rounded)?,
     }
-    shift_biases(graph, shift.map(|shift| (layer.node, shift)))?;
+    shift_biases(graph, statistics.map(|statistics| statistics.bias_owner(layer)).zip(shift))?;
     Ok(grid)
 }
 
@@ -265,7 +267,12 @@ impl Algorithm for WeightQuantization {
         }
         let Self { options, selection: Selection { layers, .. }, quantizers } = self;
         let uses_data = options.measures_layers();
-        if uses_data && context.calibration.is_none() {
+        if context.training.is_some() && options.learning_steps > Some(0) {
+            tracing::warn!(
+                "`learning_steps` has no effect in training, which moves the weights itself"
+            );
+        }
+        if (uses_data || options.learning_steps > Some(0)) && context.calibration.is_none() {
             tracing::warn!(
                 "without --data, weights are rounded to nearest, which loses more accuracy"
             );
@@ -278,6 +285,8 @@ impl Algorithm for WeightQuantization {
             moments,
             samples: options.num_init_samples,
         };
+        let steps = options.learning_steps.filter(|steps| *steps > 0 && context.training.is_none());
+        let learning = steps.zip(context.calibration).map(|both| (both, graph.clone()));
         pass.run_in_order(graph, &Hooks::default(), &mut |graph, at, statistics| {
             let will_train = context.training.is_some();
             let grid = fit_layer(
@@ -290,7 +299,14 @@ impl Algorithm for WeightQuantization {
             )?;
             quantizers[at].grid = will_train.then_some(grid);
             Ok(())
-        })
+        })?;
+        let Some(((steps, feed), float)) = learning else { return Ok(()) };
+        let narrow =
+            layers.iter().zip(quantizers).filter(|(_, quantizer)| quantizer.scheme.bits <= 4);
+        let weights: Vec<_> = narrow.map(|(layer, _)| layer.weight).collect();
+        let samples = options.num_init_samples;
+        LearnedRounding { context, feed, samples, steps, float: &float, weights: &weights }
+            .run(graph)
     }
 
     fn attach<'a>(&'a self, hooks: &mut Hooks<'a>) {

@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 
 /// A `group_size` that stands for a whole filter.
 pub(super) const WHOLE_FILTER: i64 = -1;
+const DEFAULT_LEARNING_STEPS: usize = 200;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -17,6 +18,9 @@ pub(crate) struct Options {
     pub(super) weight_rounding: Option<Rounding>,
     pub(super) activation_aware_scaling: Option<bool>,
     pub(super) equalize_channels: Option<bool>,
+    /// Absent for 4 and 8 bits unless it is given, so that stored configs stay as they are.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(super) learning_steps: Option<usize>,
     pub(super) sensitive_share: f64,
     pub(super) num_init_samples: usize,
     pub(super) ignored_scopes: Scopes,
@@ -32,6 +36,7 @@ impl Default for Options {
             weight_rounding: None,
             activation_aware_scaling: None,
             equalize_channels: None,
+            learning_steps: None,
             sensitive_share: 0.0,
             num_init_samples: 256,
             ignored_scopes: Scopes::default(),
@@ -48,7 +53,10 @@ impl Options {
 
     /// Checks what needs no model, and fills in the defaults that depend on `bits`.
     pub(crate) fn complete(&mut self) -> Result<(), String> {
-        let is_narrow = self.bits == 4;
+        let is_narrow = (2..=4).contains(&self.bits);
+        if self.bits < 4 {
+            self.learning_steps.get_or_insert(DEFAULT_LEARNING_STEPS);
+        }
         let group_size = *self.group_size.get_or_insert(if is_narrow { 32 } else { WHOLE_FILTER });
         self.mode.get_or_insert(if is_narrow { Symmetry::Asymmetric } else { Symmetry::Symmetric });
         self.weight_rounding.get_or_insert(if is_narrow {
@@ -60,13 +68,17 @@ impl Options {
         self.equalize_channels.get_or_insert(self.activation_aware_scaling != Some(false));
         self.activation_aware_scaling.get_or_insert(is_narrow);
         first_fault([
-            (!is_narrow && self.bits != 8, "`bits` must be 4 or 8"),
+            (!is_narrow && self.bits != 8, "`bits` must be 2, 3, 4 or 8"),
             (
                 group_size != WHOLE_FILTER && (group_size < 2 || group_size % 2 == 1),
                 "`group_size` must be even, or -1 for whole filters",
             ),
             (!(0.0..=1.0).contains(&self.sensitive_share), "`sensitive_share` must be from 0 to 1"),
-            (!is_narrow && self.sensitive_share > 0.0, "`sensitive_share` is for 4 bits"),
+            (!is_narrow && self.sensitive_share > 0.0, "`sensitive_share` is for 4 bits or fewer"),
+            (
+                !is_narrow && self.learning_steps > Some(0),
+                "`learning_steps` is for 4 bits or fewer",
+            ),
             (self.num_init_samples == 0, "`num_init_samples` must be at least 1"),
         ])
     }

@@ -8,8 +8,10 @@ use crate::graph::{Layer, Weight};
 use crate::weights::{Grid, Quantized, in_groups};
 use tch::{Kind, Tensor};
 
-/// The shares of a group's range that are tried at 4 bits, after the whole of it.
+/// The shares of a group's range that are tried at 4 bits, after the whole of it, and those that
+/// are tried too at fewer.
 const CLIPS: [f64; 5] = [0.95, 0.9, 0.85, 0.8, 0.7];
+const NARROW_CLIPS: [f64; 2] = [0.6, 0.5];
 const MIN_SCALE: f64 = 1e-12;
 const LARGEST_INT8_CODE: i64 = 127;
 
@@ -70,7 +72,7 @@ impl Scheme {
             Ok(self.in_groups(&squares)?.f_sum_dim_intlist(2, true, None)?)
         };
         let mut least_error = errors(&best)?;
-        for clip in CLIPS {
+        for clip in CLIPS.into_iter().chain(NARROW_CLIPS.into_iter().filter(|_| self.bits < 4)) {
             let tried = self.spanning(&least.f_mul_scalar(clip)?, &most.f_mul_scalar(clip)?)?;
             let error = errors(&tried)?;
             let is_better = error.f_lt_tensor(&least_error)?;
@@ -129,7 +131,7 @@ mod tests {
 
             #[test]
             fn the_encoding_holds_the_nearest_value_of_each_group(
-                bits in prop::sample::select(vec![4u32, 8]),
+                bits in prop::sample::select(vec![2u32, 3, 4, 8]),
                 group_size in prop::sample::select(vec![2i64, 8, 10, 24]),
                 mode in prop::sample::select(vec![Symmetry::Symmetric, Symmetry::Asymmetric]),
                 seed in 0u64..1000,
