@@ -7,6 +7,7 @@ import os
 import re
 import subprocess
 
+import decoders
 import pytest
 import torch
 from checks import INT8, decibels, fused_adds, images
@@ -80,3 +81,16 @@ def test_an_old_libtorch_gives_the_same_answers(press, build):
     subprocess.run([OLD_PYTHON, "-c", CALL_AND_FREEZE], cwd=press.folder, check=True)
     answers = torch.load(press.folder / "answers.pt")
     assert min(decibels(answer, wanted) for answer in answers) > 50
+
+
+@pytest.mark.skipif(not OLD_PYTHON, reason="needs OLD_PYTHON; see scripts/test_old_libtorch")
+@pytest.mark.parametrize("compression", [INT8, {"algorithm": "weight_quantization", "bits": 4}])
+def test_an_old_libtorch_decodes_alike(press, compression):
+    decoders.write_text(press.folder)
+    decoders.save(press, decoders.Listed(decoders.Core().eval()), "pt2")
+    result = press.compress(compression, *decoders.TEXT, data=False)
+    step = decoders.Listed.arguments(torch.tensor([[7]]), 3, decoders.cache(1, 3))
+    torch.save(step, press.folder / "x.pt")
+    call = 'import torch; torch.save(torch.jit.load("out.pt")(*torch.load("x.pt")), "answers.pt")'
+    subprocess.run([OLD_PYTHON, "-c", call], cwd=press.folder, check=True)
+    assert decibels(torch.load(press.folder / "answers.pt"), result(*step)) > 35
