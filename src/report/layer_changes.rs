@@ -123,10 +123,11 @@ fn watch_layers(
     let mut hooks = Hooks::default();
     for report in &plan.layers {
         let Some(&id) = ids.get(report.name.as_str()) else { continue };
-        // The layer's own output can lack its tokens' scales and its outliers.
+        // The layer's own output can lack its tokens' scales and its outliers, in either order.
         let completions = [Purpose::TokenRescaling, Purpose::OutlierSum];
         let named = |purpose: &Purpose| ids.get(&*format!("{}{}", report.name, purpose.suffix()));
-        let last = completions.iter().find_map(named).copied().unwrap_or(id);
+        let later = |a: NodeId, b: &NodeId| if graph.precedes(a, *b) { *b } else { a };
+        let last = completions.iter().filter_map(named).fold(id, later);
         let layer = graph.layer(id);
         hooks.watch(InsertionPoint::Output(OutPort::first(last)), move |output| {
             watch(report, layer.as_ref().map(|layer| layer.channel_axis(output.dim())), output)
