@@ -1,6 +1,6 @@
 //! Makes the call for one step, and takes a model through the steps before it.
 
-use super::roles::Role;
+use super::roles::{Role, is_tensor};
 use super::state::{Named, argument_from};
 use super::{Protocol, Sequences, Step};
 use crate::data::{Batch, Feed};
@@ -83,7 +83,11 @@ impl Protocol {
             let own =
                 state.iter().filter(|(name, _)| name.split('.').next() == Some(&argument.name));
             let placed = argument_from(argument, state, device).and_then(|value| value.tensors(""));
-            if placed.is_ok_and(|placed| placed.len() != own.count()) {
+            // A tensor would pass for a list of one.
+            let is_bare = state.iter().any(|(name, _)| *name == argument.name);
+            if is_bare && !is_tensor(&argument.ty)
+                || placed.is_ok_and(|placed| placed.len() != own.count())
+            {
                 let (name, ty) = (&argument.name, &argument.ty);
                 return Err(Error::Model(format!(
                     "the output that is to feed `{name}` is no {ty}"

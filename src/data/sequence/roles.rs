@@ -64,7 +64,7 @@ fn has_word(name: &str, words: &str) -> bool {
     own.any(|word| words.split_whitespace().any(|known| known == word))
 }
 
-fn is_tensor(ty: &Type) -> bool {
+pub(super) fn is_tensor(ty: &Type) -> bool {
     *ty == Type::Tensor || *ty == Type::optional(Type::Tensor)
 }
 
