@@ -97,7 +97,8 @@ def speech_features(name: str, data: Path, count: int) -> dict[str, Tensor]:
 
 
 def export_generator(name: str, options: argparse.Namespace) -> None:
-    from cached_models import export_with_cache
+    # It lies beside this script, where mypy knows it as `scripts.cached_models`.
+    from cached_models import export_with_cache  # type: ignore[import-not-found]
 
     options.out.mkdir(parents=True, exist_ok=True)
     if options.data:
