@@ -73,8 +73,9 @@ impl LearnedRounding<'_> {
             };
             let targets = (0..count).map(target).collect::<Result<_>>()?;
             let lesson = Lesson { walk: &mut rounded_walk, targets, last };
-            checked = lesson.split()?.1;
-            improved += usize::from(self.improve(graph, &block, lesson)?);
+            let learned;
+            (learned, checked) = lesson.split()?;
+            improved += usize::from(self.improve(graph, &block, lesson, [&learned, &checked])?);
             let stretch = rounded_walk.stretch_to(graph, &hooks, last);
             (0..count).try_for_each(|batch| {
                 rounded_walk
@@ -83,9 +84,7 @@ impl LearnedRounding<'_> {
             })
         })?;
         let checked: Vec<Batch> = checked.iter().map(|at| float_walk.batches[*at]).collect();
-        if improved > 0
-            && self.output_error(graph, &checked)? > self.output_error(&start, &checked)?
-        {
+        if improved > 0 && self.has_worse_output(graph, &start, &checked)? {
             (*graph, improved) = (start, 0);
         }
         tracing::info!(
@@ -96,33 +95,44 @@ impl LearnedRounding<'_> {
 
     /// A block's error counts all directions alike, and the layers after it do not. So blocks that
     /// are each closer to their float selves can still make a worse model.
-    fn output_error(&self, graph: &Graph, batches: &[Batch]) -> Result<f64> {
+    fn has_worse_output(&self, learned: &Graph, start: &Graph, batches: &[Batch]) -> Result<bool> {
         let hooks = Hooks::default();
         let outputs = |graph: &Graph, batch: Batch| -> Result<_> {
             let executor = Executor::new(graph, self.context.body, self.context.device, &hooks);
             let tensors = executor.run(self.feed.call(batch)?)?.tensors("output")?.into_iter();
             Ok(tensors.map(|(_, tensor)| tensor).find(Tensor::is_floating_point))
         };
-        let error = |batch: &Batch| -> Result<f64> {
-            let both = outputs(graph, *batch)?.zip(outputs(self.float, *batch)?);
-            // Such as detections, whose number depends on the weights.
-            let Some((found, wanted)) = both.filter(|(a, b)| a.size() == b.size()) else {
-                return Ok(0.0);
-            };
-            let errors = if self.feed.generates() {
-                let wanted = wanted.f_log_softmax(-1, Kind::Float)?;
-                wanted.f_sub(&found.f_log_softmax(-1, Kind::Float)?)?.f_mul(&wanted.f_exp()?)?
-            } else {
-                found.f_sub(&wanted)?.f_square()?
-            };
-            Ok(errors.f_nansum(None::<&[i64]>, false, None)?.f_double_value(&[])?)
+        let mut errors = [0.0; 2];
+        for batch in batches {
+            let Some(wanted) = outputs(self.float, *batch)? else { continue };
+            for (error, graph) in errors.iter_mut().zip([learned, start]) {
+                // The number of detections, for one, depends on the weights.
+                let found = outputs(graph, *batch)?.filter(|found| found.size() == wanted.size());
+                *error += found.map_or(Ok(0.0), |found| self.output_error(&found, &wanted))?;
+            }
+        }
+        Ok(errors[0] > errors[1])
+    }
+
+    /// The KL divergence of next tokens, or else the squared error.
+    fn output_error(&self, found: &Tensor, wanted: &Tensor) -> Result<f64> {
+        let errors = if self.feed.generates() {
+            let wanted = wanted.f_log_softmax(-1, Kind::Float)?;
+            wanted.f_sub(&found.f_log_softmax(-1, Kind::Float)?)?.f_mul(&wanted.f_exp()?)?
+        } else {
+            found.f_sub(wanted)?.f_square()?
         };
-        batches.iter().map(error).sum()
+        Ok(errors.f_nansum(None::<&[i64]>, false, None)?.f_double_value(&[])?)
     }
 
     /// Returns whether the block has new weights.
-    fn improve(&self, graph: &mut Graph, block: &Block, mut lesson: Lesson) -> Result<bool> {
-        let (learned, checked) = lesson.split()?;
+    fn improve(
+        &self,
+        graph: &mut Graph,
+        block: &Block,
+        mut lesson: Lesson,
+        [learned, checked]: [&[usize]; 2],
+    ) -> Result<bool> {
         // The block runs many times from one paused state, which it must not write to.
         let writes = block.nodes.iter().any(|id| graph.node(*id).op.writes());
         let layers = block.nodes.iter().filter_map(|id| graph.layer(*id));
@@ -141,8 +151,8 @@ impl LearnedRounding<'_> {
         for Variable { id, values, .. } in &variables {
             trial.set_encoding(*id, Encoding::Dense(values.shallow_clone()))?;
         }
-        let before = lesson.total_loss(&trial, &checked)?;
-        if !self.descend(&trial, &mut lesson, &learned, &mut variables)? {
+        let before = lesson.total_loss(&trial, checked)?;
+        if !self.descend(&trial, &mut lesson, learned, &mut variables)? {
             return Ok(false);
         }
         let finished: Vec<Quantized> =
@@ -150,7 +160,7 @@ impl LearnedRounding<'_> {
         for (variable, weight) in variables.iter().zip(finished) {
             trial.set_encoding(variable.id, Encoding::Quantized(weight))?;
         }
-        let after = lesson.total_loss(&trial, &checked)?;
+        let after = lesson.total_loss(&trial, checked)?;
         tracing::debug!("learned rounding takes a block's error from {before:.4} to {after:.4}");
         if after < before {
             *graph = trial;
