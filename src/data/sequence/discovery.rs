@@ -187,6 +187,11 @@ impl Feed {
     }
 }
 
+/// Any vocabulary has these.
+fn trial_tokens(count: usize) -> Vec<i64> {
+    (0..count as i64).map(|at| (at + 1) % 3).collect()
+}
+
 impl Trial<'_> {
     fn inputs(&self, protocol: &Protocol, rows: usize) -> Result<Inputs> {
         protocol.inputs(self.feed, 0, rows, self.model)
@@ -218,9 +223,7 @@ impl Trial<'_> {
         let size = protocol.convention.tokens_per_call;
         let middle = size.unwrap_or(TRIED_TOKENS);
         let end = middle + size.unwrap_or(1);
-        // Any vocabulary has these.
-        let ids = (0..end as i64).map(|at| (at + 1) % 3).collect();
-        ([Step { from: 0, to: middle }, Step { from: middle, to: end }], ids)
+        ([Step { from: 0, to: middle }, Step { from: middle, to: end }], trial_tokens(end))
     }
 
     /// Finds which output feeds each tensor of the state, and how that grows.
@@ -280,8 +283,7 @@ impl Trial<'_> {
     /// Runs these steps from the start, and gives the last one's scores.
     fn play(&self, protocol: &Protocol, rows: usize, steps: &[Step]) -> Result<tch::Tensor> {
         let inputs = self.inputs(protocol, rows)?;
-        let ids: Vec<i64> =
-            (0..steps.last().map_or(0, |last| last.to) as i64).map(|at| (at + 1) % 3).collect();
+        let ids = trial_tokens(steps.last().map_or(0, |last| last.to));
         let mut state = protocol.state.first(rows, self.model.device)?;
         let mut scores = Err(Error::internal("a sequence has no steps"));
         for step in steps {
