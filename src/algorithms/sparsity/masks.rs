@@ -6,6 +6,9 @@ use crate::graph::Layer;
 use crate::ops::Kind as OpKind;
 use tch::{Kind, Tensor};
 
+/// No layer keeps less than this share of what the level leaves on average.
+const LEAST_SHARE_OF_DENSITY: f64 = 0.1;
+
 pub(super) fn magnitudes(weight: &Tensor, importance: WeightImportance) -> Result<Tensor> {
     let sizes = weight.f_detach()?.f_abs()?;
     Ok(match importance {
@@ -39,8 +42,8 @@ pub(super) fn choose(
     for rivals in grids.chunks(pool) {
         let scores = rivals
             .iter()
-            .map(|grid| grid.scores.f_flatten(0, -1))
-            .collect::<Result<Vec<_>, _>>()?;
+            .map(|grid| with_floor(&grid.scores.f_flatten(0, -1)?, level))
+            .collect::<Result<Vec<_>>>()?;
         let all = Tensor::f_cat(&scores, 0)?;
         let lengths = scores.iter().map(|of_layer| of_layer.size()[0]).collect::<Vec<_>>();
         let lowest =
@@ -54,6 +57,13 @@ pub(super) fn choose(
         }
     }
     Ok(masks)
+}
+
+/// A layer's scores, with its best made infinite. A layer whose weights are all small would otherwise
+/// lose every one to a global level, and cut the model in two.
+fn with_floor(scores: &Tensor, level: f64) -> Result<Tensor> {
+    let count = (LEAST_SHARE_OF_DENSITY * (1.0 - level) * scores.numel() as f64).max(1.0) as i64;
+    Ok(scores.f_index_fill(0, &scores.f_topk(count, 0, true, false)?.1, f64::INFINITY)?)
 }
 
 /// One score for each unit that is kept or dropped whole, in a matrix with a row for each filter
@@ -129,11 +139,30 @@ mod tests {
     }
 
     fn naive(scores: &[f32], level: f64) -> Vec<f32> {
+        naive_over(&[scores.to_vec()], level)
+    }
+
+    /// Each layer's best are safe, and the lowest of the rest go.
+    fn naive_over(layers: &[Vec<f32>], level: f64) -> Vec<f32> {
+        let protect = |scores: &Vec<f32>| -> Vec<f32> {
+            let safe = ((1.0 - level) * scores.len() as f64 / 10.0).max(1.0) as usize;
+            let is_safe = |score: &f32| scores.iter().filter(|other| *other > score).count() < safe;
+            scores.iter().map(|score| if is_safe(score) { f32::INFINITY } else { *score }).collect()
+        };
+        let scores: Vec<f32> = layers.iter().flat_map(protect).collect();
         let is_kept = |score: &f32| {
-            scores.iter().filter(|other| *other < score).count() as f64
-                >= level * scores.len() as f64
+            let lower = scores.iter().filter(|other| *other < score).count();
+            score.is_infinite() || lower as f64 >= level * scores.len() as f64
         };
         scores.iter().map(|score| f32::from(is_kept(score))).collect()
+    }
+
+    #[test]
+    fn a_global_level_empties_no_layer() {
+        let scores = [noise(&[20, 20, 1], 0).abs() + 1.0, noise(&[10, 10, 1], 1).abs() * 1e-3];
+        let kept =
+            masks("{}", 0.5, &scores).into_iter().map(|mask| mask.sum(None).int64_value(&[]));
+        assert_eq!(kept.collect::<Vec<_>>(), [245, 5]);
     }
 
     proptest! {
@@ -141,7 +170,7 @@ mod tests {
         #[test]
         fn the_lowest_scores_go(seed in 0u64..1000, level in 0.0..1.0) {
             let scores = [noise(&[5, 4, 3], seed), noise(&[3, 6, 1], seed + 1) * 0.1];
-            prop_assert_eq!(flat(&masks("{}", level, &scores)), naive(&flat(&scores), level));
+            prop_assert_eq!(flat(&masks("{}", level, &scores)), naive_over(&scores.chunks(1).map(flat).collect::<Vec<_>>(), level));
             let each: Vec<f32> = scores.chunks(1).flat_map(|of_layer| naive(&flat(of_layer), level)).collect();
             prop_assert_eq!(flat(&masks(r#"{"sparsity_level_setting_mode": "local"}"#, level, &scores)), each);
         }
