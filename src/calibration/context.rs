@@ -30,6 +30,9 @@ pub(crate) struct Context<'a> {
     pub constrains_weights: bool,
     /// The config has `repair`.
     pub repairs: bool,
+    /// Sensitivity counts the logits of a classifier by their probabilities, as a search needs to weigh
+    /// early layers against late ones. Otherwise all count alike.
+    pub weighs_classes: bool,
     pub target: &'static dyn Target,
     pub progress: &'a Reporter,
     pub memory: &'a MemoryBudget,

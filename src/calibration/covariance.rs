@@ -1,5 +1,6 @@
 //! The covariance of the inputs that a layer's filters read.
 
+use super::{DAMPING_FLOOR, damping};
 use crate::error::Result;
 use tch::Tensor;
 
@@ -28,6 +29,15 @@ impl Covariance {
     /// Nothing if only blocks were kept.
     pub fn into_whole(mut self) -> Option<Tensor> {
         self.blocks.pop().filter(|_| self.blocks.is_empty())
+    }
+
+    /// With the damping that every fit adds. Nothing if only blocks were kept.
+    pub fn into_damped(self) -> Result<Option<Tensor>> {
+        let rows = self.rows;
+        let Some(whole) = self.into_whole() else { return Ok(None) };
+        let mut variances = whole.f_diagonal(0, 1, 2)?;
+        drop(variances.f_add_(&damping(&variances, rows, DAMPING_FLOOR)?)?);
+        Ok(Some(whole))
     }
 
     /// How much an error in the weight of each input matters, as `[g, d]`.

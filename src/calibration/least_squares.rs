@@ -5,36 +5,100 @@ use crate::error::Result;
 use tch::Tensor;
 
 const ITERATIONS: usize = 24;
+/// The multiples of the usual damping that held-back samples choose among, and the one tried first.
+const STRENGTHS: [f64; 7] = [0.25, 1.0, 4.0, 16.0, 64.0, 256.0, 1024.0];
+const FIRST_STRENGTH: usize = 2;
 
-/// `weights` are `[groups, inputs, filters]`. Damping pulls towards them, so what the data cannot
-/// tell stays as it was.
-pub(super) fn improve(
-    weights: &Tensor,
-    mut covariance: Tensor,
-    statistics: &LayerStatistics,
-    keeps_zeros: bool,
-) -> Result<Tensor> {
-    let mut shortfall = statistics.cross_covariance()?.f_sub(&covariance.f_bmm(weights)?)?;
-    let mut variances = covariance.f_diagonal(0, 1, 2)?;
-    drop(variances.f_add_(&damping(&variances, statistics.rows(), DAMPING_FLOOR)?)?);
-    if keeps_zeros {
-        let is_free = weights.f_ne(0)?;
+/// How some weights, as `[groups, inputs, filters]`, miss their targets on some samples.
+pub(crate) struct Regression {
+    covariance: Tensor,
+    /// The covariance of the patches with what the weights leave of the targets.
+    shortfall: Tensor,
+    rows: f64,
+}
+
+impl Regression {
+    pub fn new(weights: &Tensor, covariance: Tensor, statistics: &LayerStatistics) -> Result<Self> {
+        let shortfall = statistics.cross_covariance()?.f_sub(&covariance.f_bmm(weights)?)?;
+        Ok(Self { covariance, shortfall, rows: statistics.rows() })
+    }
+
+    /// The best change of the weights. Damping pulls it towards zero, so what the data cannot tell
+    /// stays as it was.
+    pub fn solve(&self, strength: f64) -> Result<Tensor> {
+        let factor = self.damped(strength)?.f_linalg_cholesky(false)?;
+        Ok(self.shortfall.f_cholesky_solve(&factor, false)?)
+    }
+
+    /// Like [`Self::solve`] on the samples of both, with the damping under which these ones best
+    /// predict the `held_back` ones. `importance` weighs each filter's squared error.
+    pub fn solve_with(self, held_back: &Self, importance: &Tensor) -> Result<Tensor> {
+        // Rounding can leave a weakly damped covariance without a factor.
+        let error = |at: usize| match self.solve(STRENGTHS[at]) {
+            Ok(change) => held_back.error_after(&change, importance),
+            Err(_) => Ok(f64::INFINITY),
+        };
+        let mut best = (FIRST_STRENGTH, error(FIRST_STRENGTH)?);
+        let stronger: Vec<usize> = (FIRST_STRENGTH + 1..STRENGTHS.len()).collect();
+        for way in [stronger, (0..FIRST_STRENGTH).rev().collect()] {
+            if best.0 != FIRST_STRENGTH {
+                break;
+            }
+            for at in way {
+                match error(at)? {
+                    error if error < best.1 => best = (at, error),
+                    _ => break,
+                }
+            }
+        }
+        self.pooled(held_back)?.solve(STRENGTHS[best.0])
+    }
+
+    /// Like [`Self::solve`], for weights that may change only where they are `free`.
+    pub fn solve_where(mut self, is_free: &Tensor) -> Result<Tensor> {
+        let mut covariance = self.damped(1.0)?;
+        drop(self.covariance);
         let is_read = is_free.f_any_dim(2, true)?;
-        if !is_free.f_equal(&is_read.f_expand_as(&is_free)?)? {
-            return Ok(weights.f_add(&solve_masked(&covariance, &shortfall, &is_free)?)?);
+        if !is_free.f_equal(&is_read.f_expand_as(is_free)?)? {
+            return solve_masked(&covariance, &self.shortfall, is_free);
         }
         // Whole inputs are masked, so all filters share one system, from which those are cut off.
         drop(covariance.f_mul_(&is_read)?.f_mul_(&is_read.f_transpose(1, 2)?)?);
-        drop(variances.f_masked_fill_(&is_read.f_squeeze_dim(2)?.f_logical_not()?, 1)?);
-        drop(shortfall.f_mul_(&is_read)?);
+        let is_unread = is_read.f_squeeze_dim(2)?.f_logical_not()?;
+        drop(covariance.f_diagonal(0, 1, 2)?.f_masked_fill_(&is_unread, 1)?);
+        let factor = covariance.f_linalg_cholesky(false)?;
+        Ok(self.shortfall.f_mul_(&is_read)?.f_cholesky_solve(&factor, false)?)
     }
-    let change = shortfall.f_cholesky_solve(&covariance.f_linalg_cholesky(false)?, false)?;
-    Ok(weights.f_add(&change)?)
+
+    fn damped(&self, strength: f64) -> Result<Tensor> {
+        let covariance = self.covariance.f_alias_copy()?;
+        let mut variances = covariance.f_diagonal(0, 1, 2)?;
+        let added = damping(&variances, self.rows, DAMPING_FLOOR)?.f_mul_scalar(strength)?;
+        drop(variances.f_add_(&added)?);
+        Ok(covariance)
+    }
+
+    /// What `change` adds to the squared error.
+    fn error_after(&self, change: &Tensor, importance: &Tensor) -> Result<f64> {
+        let response = self.covariance.f_bmm(change)?.f_sub_(&self.shortfall.f_mul_scalar(2)?)?;
+        let by_filter = response.f_mul(change)?.f_sum_dim_intlist(1, false, None)?;
+        Ok(by_filter.f_flatten(0, -1)?.f_mul(importance)?.f_sum(None)?.f_double_value(&[])?)
+    }
+
+    fn pooled(mut self, other: &Self) -> Result<Self> {
+        let rows = self.rows + other.rows;
+        let share = other.rows / rows;
+        Ok(Self {
+            covariance: self.covariance.f_lerp_(&other.covariance, share)?,
+            shortfall: self.shortfall.f_lerp_(&other.shortfall, share)?,
+            rows,
+        })
+    }
 }
 
 /// Each filter has its own free inputs, and so its own system. Conjugate gradients solve them all
 /// with one product by the whole matrix in each iteration.
-fn solve_masked(matrix: &Tensor, wanted: &Tensor, is_free: &Tensor) -> Result<Tensor> {
+pub(crate) fn solve_masked(matrix: &Tensor, wanted: &Tensor, is_free: &Tensor) -> Result<Tensor> {
     let dot = |a: &Tensor, b: &Tensor| a.f_mul(b)?.f_sum_dim_intlist(1, true, None);
     let ratio = |a: &Tensor, b: &Tensor| a.f_div(b)?.f_nan_to_num(0.0, 0.0, 0.0);
     let diagonal = matrix.f_diagonal(0, 1, 2)?.f_unsqueeze(2)?;
@@ -60,6 +124,26 @@ mod tests {
     use super::*;
     use crate::testing::{decibels, noise, seeded};
     use proptest::prelude::*;
+
+    /// Targets that are `signal` times a fixed function of 40 inputs, plus noise.
+    fn regression(signal: f64, rows: i64, seed: u64) -> Regression {
+        let inputs = noise(&[1, rows, 40], seed);
+        let targets = inputs.bmm(&noise(&[1, 40, 6], 0)) * signal + noise(&[1, rows, 6], seed + 1);
+        let moments = |other: &Tensor| inputs.transpose(1, 2).bmm(other) / rows;
+        Regression { covariance: moments(&inputs), shortfall: moments(&targets), rows: rows as f64 }
+    }
+
+    #[test]
+    fn held_back_samples_damp_a_fit_to_noise_and_not_one_to_a_signal() {
+        let solve = |signal| {
+            let held_back = regression(signal, 40, 3);
+            regression(signal, 120, 1).solve_with(&held_back, &Tensor::from(1f32)).unwrap()
+        };
+        let size = |change: Tensor| change.norm().double_value(&[]);
+
+        assert!(size(solve(0.0)) < 0.3 * size(regression(0.0, 160, 1).solve(1.0).unwrap()));
+        assert!(decibels(&solve(10.0), &(noise(&[1, 40, 6], 0) * 10.0)) > 30.0);
+    }
 
     proptest! {
             #![proptest_config(seeded(24))]

@@ -170,6 +170,12 @@ impl LayerStatistics {
         self.inputs.value()
     }
 
+    /// Has the exact means cover the samples of `other` too.
+    pub(super) fn share_means(&mut self, other: &Self) -> Result<()> {
+        self.inputs.join(&other.inputs)?;
+        self.targets.join(&other.targets)
+    }
+
     /// One value per filter.
     pub fn target_mean(&self) -> Result<Tensor> {
         self.targets.value()

@@ -27,6 +27,10 @@ impl Mean {
         Ok(())
     }
 
+    pub fn join(&mut self, other: &Self) -> Result<()> {
+        other.total.iter().try_for_each(|total| self.add(total, other.count as i64))
+    }
+
     pub fn add_rows(&mut self, rows: &Tensor) -> Result<()> {
         self.add(&rows.f_sum_dim_intlist(1, true, None)?, rows.size()[1])
     }

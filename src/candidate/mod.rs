@@ -62,6 +62,7 @@ impl Settings {
                 .iter()
                 .any(|section| section.stage.constrains_weights()),
             repairs: self.config.repair().is_some(),
+            weighs_classes: false,
             target: self.target,
             progress: &prepared.progress,
             memory: &prepared.memory,

@@ -6,6 +6,9 @@ use crate::error::Result;
 use sha2::{Digest, Sha256};
 use std::collections::HashSet;
 
+const CHECKED_ONE_IN: usize = 5;
+const LEAST_CHECKED: usize = 4;
+
 /// Equal for samples with equal inputs, whatever their labels and wherever they are kept.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Fingerprint([u8; 32]);
@@ -21,6 +24,19 @@ impl Feed {
         let chosen: HashSet<usize> =
             generator.choose_multiple(0..self.sample_count(), count).into_iter().collect();
         self.at_positions(|position| chosen.contains(&position))
+    }
+
+    /// The samples to measure on, and up to `most` others to check that on. Nothing if there are too few.
+    pub fn split_for_checking(&self, most: usize) -> Option<[Self; 2]> {
+        let all = self.sample_count();
+        let count = most.min(all / CHECKED_ONE_IN);
+        let is_checked = |position: usize| match self.is_stream() {
+            true => position + count >= all,
+            false => position * count % all < count,
+        };
+        (count >= LEAST_CHECKED).then(|| {
+            [self.at_positions(|position| !is_checked(position)), self.at_positions(is_checked)]
+        })
     }
 
     pub fn fingerprints(&self) -> Result<HashSet<Fingerprint>> {

@@ -2,6 +2,7 @@
 //! not pass through a node that only reads a size.
 
 use super::{BlockId, Graph, InPort, NodeId, Operand, OutPort};
+use crate::libtorch::Literal;
 use crate::ops::Kind;
 use petgraph::Direction::{self, Incoming, Outgoing};
 use std::collections::{BTreeSet, HashSet};
@@ -70,6 +71,15 @@ impl Graph {
             let covered = arguments(first);
             arguments(other).iter().all(|argument| covered.contains(argument))
         }
+    }
+
+    /// Whether the node adds two values of one shape, each as it is.
+    pub fn is_plain_sum(&self, id: NodeId) -> bool {
+        let node = self.node(id);
+        let shape = |index: usize| Some(&self.example(node.inputs.get(index)?)?.shape);
+        node.kind() == Kind::Add
+            && node.literal("alpha").and_then(Literal::as_number) == Some(1.0)
+            && shape(0).is_some_and(|first| Some(first) == shape(1))
     }
 
     /// The readers of a tensor's values, as opposed to its size.

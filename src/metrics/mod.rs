@@ -18,6 +18,7 @@ pub use metric::{Metric, Scorer};
 pub(crate) use metric::{Score, Scoring, Unit};
 pub(crate) use noise::{EXACT_DB, Noise};
 pub(crate) use output::{OutputTraits, choose_output, is_vocabulary};
+pub(crate) use scores::are_logits_of_many_classes;
 pub(crate) use scores::{are_probabilities, checked_labels};
 pub(crate) use verdict::{AccuracyChange, Evidence, MIN_SCORED_SAMPLES, VERDICT_TARGET};
 pub use verdict::{Quality, Verdict};

@@ -169,6 +169,17 @@ impl Scores {
     }
 }
 
+/// Whether the rows of a model's output are confident logits over so many classes that most are out of
+/// the running in each.
+pub(crate) fn are_logits_of_many_classes(rows: &Tensor) -> Result<bool> {
+    let mut scores = Scores::default();
+    scores.add(rows, Some(rows), None, Reading::Rows)?;
+    Ok(scores.classes() > FEW_CLASSES
+        && !scores.are_probabilities
+        && scores.are_confident()
+        && scores.look_like_logits())
+}
+
 pub(super) fn are_classes_of(labels: &Tensor, output: &Tensor) -> bool {
     let width = output.size().last().map_or(1, |width| *width as usize);
     labels.f_is_floating_point().is_ok_and(|is_float| !is_float)

@@ -1,15 +1,24 @@
 //! Least squares on what is left of a layer, against what it gives in a reference graph.
 
-use super::{Context, LayerStatistics, Survey, Walk, Watcher, least_squares, shift_biases};
+mod norms;
+mod residual;
+mod solve;
+mod tokens;
+
+use super::{Context, LayerStatistics, Survey, Walk, Watcher};
 use crate::data::Feed;
 use crate::error::{Error, Result};
-use crate::graph::{Graph, Layer, WeightId};
+use crate::graph::{Graph, Layer, NodeId, OutPort, WeightId};
 use crate::ops::Kind;
-use crate::runtime::{Hooks, InsertionPoint};
-use crate::weights::{along, is_finite, select};
+use crate::runtime::{Hooks, InsertionPoint, prefer_channels_last};
+use crate::weights::{along, select};
 use indexmap::IndexMap;
+use residual::ResidualSum;
+use solve::{Samples, solve};
 use std::cell::RefCell;
+use std::collections::HashMap;
 use tch::Tensor;
+use tokens::TokenWeights;
 
 const MIN_ROWS: i64 = 16_384;
 const ROWS_PER_INPUT: i64 = 12;
@@ -35,6 +44,25 @@ impl RefitLayer {
     }
 }
 
+/// What a smaller graph still has of its reference, beside its layers.
+#[derive(Default)]
+pub(crate) struct Remains {
+    /// For each value that has lost channels, their axis and the ones that are left.
+    pub channels: HashMap<OutPort, (usize, Vec<i64>)>,
+    /// The norms that have lost channels, and so measure other means and sizes.
+    pub norms: Vec<NodeId>,
+}
+
+impl Remains {
+    /// What is left of the reference's `value` at `port`.
+    fn of(&self, port: OutPort, value: Tensor) -> Result<Tensor> {
+        match self.channels.get(&port) {
+            Some((axis, kept)) => select(&value, *axis, kept),
+            None => Ok(value),
+        }
+    }
+}
+
 pub(crate) struct Refit<'a> {
     pub reference: &'a Graph,
     pub context: &'a Context<'a>,
@@ -42,9 +70,47 @@ pub(crate) struct Refit<'a> {
     pub samples: usize,
 }
 
+/// The runs of both graphs, paused before the next node to refit.
+struct Walks<'a> {
+    changed: Walk<'a>,
+    reference: Walk<'a>,
+    hooks: Hooks<'a>,
+}
+
+impl<'a> Walks<'a> {
+    fn new(&Refit { reference, context, feed, samples }: &Refit<'a>) -> Self {
+        let mut hooks = Hooks::default();
+        prefer_channels_last(reference, context.body, context.device, &mut hooks);
+        let walk = || Walk::new(context, feed, samples);
+        Self { changed: walk(), reference: walk(), hooks }
+    }
+}
+
 impl Refit<'_> {
-    /// `layers` are in program order. A weight is refitted only if the data reaches all its uses.
+    /// For a graph whose weights have lost elements. `layers` are in program order.
     pub fn run(&self, graph: &mut Graph, layers: &[RefitLayer]) -> Result<()> {
+        self.refit(graph, layers, None, &TokenWeights::default())
+    }
+
+    /// For a graph that has lost channels or blocks.
+    pub fn recover(
+        &self,
+        graph: &mut Graph,
+        layers: &[RefitLayer],
+        remains: &Remains,
+    ) -> Result<()> {
+        let tokens = TokenWeights::measure(self, layers)?;
+        self.refit(graph, layers, Some(remains), &tokens)
+    }
+
+    /// A weight is refitted only if the data reaches all its uses.
+    fn refit(
+        &self,
+        graph: &mut Graph,
+        layers: &[RefitLayer],
+        remains: Option<&Remains>,
+        tokens: &TokenWeights,
+    ) -> Result<()> {
         let mut by_weight: IndexMap<WeightId, Vec<&RefitLayer>> = IndexMap::new();
         for refit in layers.iter().filter(|refit| {
             refit.layer.kind != Kind::Embedding
@@ -66,31 +132,68 @@ impl Refit<'_> {
         let (single, shared): (Vec<_>, Vec<_>) =
             by_weight.into_values().partition(|uses| uses.len() == 1);
         self.refit_shared(graph, &shared)?;
-        self.refit_in_order(graph, &single.concat())
+
+        // Each layer gets the inputs that it will really get, so it also makes up for earlier losses.
+        let single: HashMap<NodeId, &RefitLayer> =
+            single.into_iter().flatten().map(|refit| (refit.layer.node, refit)).collect();
+        let is_norm = |id: &NodeId| remains.is_some_and(|remains| remains.norms.contains(id));
+        let nodes = graph.nodes_in(self.context.body);
+        let nodes: Vec<NodeId> =
+            nodes.filter(|id| single.contains_key(id) || is_norm(id)).collect();
+        let mut walks = Walks::new(self);
+        self.context.progress.each("refitting", nodes, |id| {
+            let outcome = match (single.get(&id), remains) {
+                (Some(refit), _) => self.refit_layer(graph, refit, &mut walks, remains, tokens),
+                (None, Some(remains)) => {
+                    norms::refit(graph, self.reference, id, &mut walks, remains)
+                }
+                (None, None) => Ok(()),
+            };
+            outcome.map_err(|error| error.at(graph.node(id).label()))
+        })
     }
 
-    /// Each layer gets the inputs that it will really get, so it also makes up for earlier losses.
-    fn refit_in_order(&self, graph: &mut Graph, layers: &[&RefitLayer]) -> Result<()> {
-        let hooks = Hooks::default();
-        let mut walk = Walk::new(self.context, self.feed, self.samples);
-        let mut reference_walk = Walk::new(self.context, self.feed, self.samples);
-        self.context.progress.each("refitting", layers, |refit| {
-            let layer = refit.in_graph(graph)?;
-            let mut statistics = self.statistics(&layer, walk.batches.len());
-            let stretch = walk.stretch_to(graph, &hooks, layer.node);
-            let reference = reference_walk.stretch_to(self.reference, &hooks, layer.node);
-            let gathered = (0..walk.batches.len()).try_for_each(|batch| {
-                let input = walk.read(&stretch, batch, layer.input())?;
-                let output = reference_walk.advance(&reference, batch, |frame| {
-                    reference.executor.run_through(frame, layer.node)?.tensor()
-                })?;
-                statistics.add(&input, Some(&self.target(refit, &output)?))
-            });
-            drop(stretch);
-            gathered
-                .and_then(|()| solve(graph, &[refit], &statistics))
-                .map_err(|error| error.at(graph.node(layer.node).label()))
-        })
+    fn refit_layer(
+        &self,
+        graph: &mut Graph,
+        refit: &RefitLayer,
+        walks: &mut Walks,
+        remains: Option<&Remains>,
+        tokens: &TokenWeights,
+    ) -> Result<()> {
+        let layer = refit.in_graph(graph)?;
+        let batches = walks.changed.batches.len();
+        let mut samples = Samples::new(graph, &layer, batches, || self.statistics(&layer, batches));
+        let sum = remains.and_then(|_| ResidualSum::after(graph, self.reference, &layer));
+        let last = sum.as_ref().map_or(layer.node, |sum| sum.skip.node);
+        let stretch = walks.changed.stretch_to(graph, &walks.hooks, last);
+        let reference = walks.reference.stretch_to(self.reference, &walks.hooks, last);
+        for batch in 0..batches {
+            let (input, skip) = walks.changed.advance(&stretch, batch, |frame| {
+                stretch.executor.run_until(frame, layer.node)?;
+                let input = stretch.executor.read(frame, layer.input())?.tensor()?;
+                Ok((
+                    input,
+                    sum.as_ref().map(|sum| stretch.executor.read(frame, sum.skip)).transpose()?,
+                ))
+            })?;
+            let (output, true_skip) = walks.reference.advance(&reference, batch, |frame| {
+                let output = reference.executor.run_through(frame, layer.node)?.tensor()?;
+                Ok((
+                    output,
+                    sum.as_ref().map(|sum| reference.executor.read(frame, sum.skip)).transpose()?,
+                ))
+            })?;
+            let mut target = self.target(refit, &output)?;
+            if let (Some(sum), Some(skip), Some(true_skip)) = (&sum, skip, true_skip) {
+                target =
+                    sum.make_up(graph, refit, target, [true_skip.tensor()?, skip.tensor()?])?;
+            }
+            let [input, target] = tokens.resample(layer.output(), batch, [input, target])?;
+            samples.of_batch(batch).add(&input, Some(&target))?;
+        }
+        drop(stretch);
+        solve(graph, &[refit], samples)
     }
 
     /// A later use of a shared weight depends on the earlier ones, so all are fitted together on
@@ -132,10 +235,9 @@ impl Refit<'_> {
         let Self { reference, context, feed, samples } = *self;
         Survey { stage: "refitting shared", context, graph: reference, feed, samples, watchers }
             .run()?;
-        weights
-            .iter()
-            .zip(&statistics)
-            .try_for_each(|(uses, statistics)| solve(graph, uses, &statistics.borrow()))
+        weights.iter().zip(statistics).try_for_each(|(uses, statistics)| {
+            solve(graph, uses, Samples { fitted: statistics.into_inner(), held_back: None })
+        })
     }
 
     fn statistics(&self, layer: &Layer, batches: usize) -> LayerStatistics {
@@ -153,37 +255,4 @@ impl Refit<'_> {
         let bias = select(&layer.bias_values(self.reference, output.device())?, 0, filters)?;
         Ok(select(output, axis, filters)?.f_sub_(&along(&bias, axis, output.dim())?)?)
     }
-}
-
-fn solve(graph: &mut Graph, uses: &[&RefitLayer], statistics: &LayerStatistics) -> Result<()> {
-    if !statistics.has_samples() {
-        return Ok(());
-    }
-    let layer = uses[0].in_graph(graph)?;
-    let stored = graph.weight(layer.weight);
-    let mut filters = layer.filters_first(&stored.encoding.decode()?)?;
-    // Only the bias of a clustered weight may change.
-    let is_free = !stored.clusters.holds();
-    let name = graph.node(layer.node).label();
-    if is_free
-        && let Some(covariance) = statistics.whole_covariance(name, "only its bias is refitted")?
-    {
-        let columns = filters
-            .f_reshape([layer.groups(), -1, layer.inputs_per_filter()])?
-            .f_transpose(1, 2)?;
-        filters = least_squares::improve(&columns, covariance, statistics, stored.zeros.holds())?
-            .f_transpose(1, 2)?
-            .f_reshape(filters.size())?;
-    }
-    if is_free {
-        graph.set_values(layer.weight, layer.weight_from_filters(&filters, layer.groups())?)?;
-        filters = layer.filters_first(&graph.weight(layer.weight).encoding.decode()?)?;
-    }
-    let shift = statistics.target_mean()?.f_sub(&statistics.mean_response(&filters)?)?;
-    if !is_finite(&shift)? {
-        return Err(Error::Torch(
-            "the calibration data gives it infinite or NaN values".to_owned(),
-        ));
-    }
-    shift_biases(graph, uses.iter().map(|refit| (refit.layer.node, shift.shallow_clone())))
 }

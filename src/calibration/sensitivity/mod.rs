@@ -1,8 +1,10 @@
 //! How much an error in one layer changes the model's output.
 
+mod changes;
 mod gradients;
 mod signed_sum;
 
+pub(crate) use changes::{Change, affordable_samples, output_errors};
 pub(crate) use gradients::{Probed, Prober};
 
 use crate::calibration::Context;

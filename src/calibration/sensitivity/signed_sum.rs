@@ -6,13 +6,17 @@ use crate::data::Feed;
 use crate::error::{Error, Result};
 use crate::graph::Graph;
 use crate::libtorch::Value;
-use crate::metrics::{ChannelProfile, OutputPart, choose_output, is_vocabulary};
+use crate::metrics::{
+    ChannelProfile, OutputPart, are_logits_of_many_classes, choose_output, is_vocabulary,
+};
 use crate::runtime::{Executor, Hooks};
 use std::collections::{HashMap, HashSet};
 use tch::{Kind, Tensor};
 
 /// Enough to tell a channel's scale from chance.
 const SAMPLES_FOR_SCALES: usize = 16;
+/// Samples whose classes are at least this uncertain count alike, or a few would decide everything.
+const LEAST_UNCERTAINTY: f64 = 0.1;
 
 pub(super) struct SignedSum<'a> {
     /// The only output that counts, if one was chosen.
@@ -23,6 +27,8 @@ pub(super) struct SignedSum<'a> {
     scales: HashMap<String, OutputScale>,
     /// The outputs that only go back into the model, and so do not count.
     state: HashSet<String>,
+    /// The outputs whose rows are logits, and count by their probabilities.
+    classifiers: HashSet<String>,
 }
 
 struct OutputScale {
@@ -37,6 +43,7 @@ impl<'a> SignedSum<'a> {
         let executor = Executor::new(graph, context.body, context.device, &hooks);
         let mut profiles: HashMap<String, ChannelProfile> = HashMap::new();
         let mut state = HashSet::new();
+        let mut rows: HashMap<String, Vec<Tensor>> = HashMap::new();
         for batch in feed.batches(SAMPLES_FOR_SCALES) {
             let result =
                 executor.run(feed.call(batch)?).map_err(|cause| feed.misfit(batch, &cause))?;
@@ -44,7 +51,10 @@ impl<'a> SignedSum<'a> {
                 if feed.is_state(&name) {
                     state.insert(name);
                 } else if output.f_is_floating_point()? && !is_vocabulary(&output) {
-                    profiles.entry(name).or_default().add(&output, &output)?;
+                    profiles.entry(name.clone()).or_default().add(&output, &output)?;
+                    if context.weighs_classes && output.dim() == 2 {
+                        rows.entry(name).or_default().push(output);
+                    }
                 }
             }
             if profiles.is_empty() {
@@ -55,7 +65,19 @@ impl<'a> SignedSum<'a> {
             (name, OutputScale { deviation: profile.levels().deviation, parts: profile.parts() })
         };
         let scales = profiles.into_iter().map(scale).collect();
-        Ok(Self { output: context.output, drawn: (context.seed % 1000) as i64, scales, state })
+        let mut classifiers = HashSet::new();
+        for (name, rows) in rows {
+            // Rows of several lengths are no classes.
+            let Ok(rows) = Tensor::f_cat(&rows, 0) else { continue };
+            classifiers.extend(are_logits_of_many_classes(&rows)?.then_some(name));
+        }
+        Ok(Self {
+            output: context.output,
+            drawn: (context.seed % 1000) as i64,
+            scales,
+            state,
+            classifiers,
+        })
     }
 
     pub fn of(&mut self, result: &Value) -> Result<Tensor> {
@@ -74,6 +96,11 @@ impl<'a> SignedSum<'a> {
                 terms.push(self.likely_tokens(&output)?);
                 continue;
             }
+            if self.classifiers.contains(&name) {
+                let weighted = likely_classes(&output, &output.f_detach()?, largest)?;
+                terms.push(weighted.f_mul(&self.signs(&output)?)?.f_sum(Kind::Float)?);
+                continue;
+            }
             let finite = output.f_nan_to_num(0.0, 0.0, 0.0)?;
             let weights = self.weights(&name, &finite.f_detach()?, largest)?;
             terms.push(finite.f_mul(&self.signs(&output)?.f_mul(&weights)?)?.f_sum(Kind::Float)?);
@@ -82,6 +109,41 @@ impl<'a> SignedSum<'a> {
             return Err(Error::Model("no output is a smooth function of the layers".to_owned()));
         }
         Ok(Tensor::f_stack(&terms, 0)?.f_sum(Kind::Float)?)
+    }
+
+    /// The mean square of the difference between [`Self::of`] the two results, over all signs.
+    pub fn distance(&self, result: &Value, reference: &Value) -> Result<f64> {
+        let outputs = |result: &Value| match self.output {
+            Some(name) => Ok(vec![choose_output(result, Some(name))?]),
+            None => result.tensors("output"),
+        };
+        let found: HashMap<String, Tensor> = outputs(result)?.into_iter().collect();
+        let mut wanted = outputs(reference)?;
+        wanted.retain(|(name, output)| output.is_floating_point() && !self.state.contains(name));
+        let largest = wanted.iter().map(|(_, output)| output.numel()).max().unwrap_or(0);
+        let mut total = 0.0;
+        for (name, wanted) in wanted {
+            // An output whose size has changed, as the number of detections can, is all error.
+            let Some(found) = found.get(&name).filter(|found| found.size() == wanted.size()) else {
+                total += largest as f64;
+                continue;
+            };
+            let errors = if is_vocabulary(&wanted) {
+                let logs =
+                    |scores: &Tensor| scores.f_log_softmax(-1, Kind::Float)?.f_clamp_min(-80);
+                let wanted = logs(&wanted)?;
+                // For a small change, twice the KL divergence is that mean square.
+                wanted.f_sub(&logs(found)?)?.f_mul(&wanted.f_exp()?)?.f_mul_scalar(2)?
+            } else if self.classifiers.contains(&name) {
+                likely_classes(&found.f_sub(&wanted)?, &wanted, largest)?.f_square()?
+            } else {
+                let weights = self.weights(&name, &wanted.f_nan_to_num(0.0, 0.0, 0.0)?, largest)?;
+                found.f_sub(&wanted)?.f_mul(&weights)?.f_square()?
+            };
+            let errors = errors.f_masked_fill(&wanted.f_isfinite()?.f_logical_not()?, 0)?;
+            total += errors.f_sum(Kind::Double)?.f_double_value(&[])?;
+        }
+        Ok(total)
     }
 
     /// Each output and each part of one counts alike, whatever its unit and its number of elements:
@@ -130,4 +192,18 @@ impl<'a> SignedSum<'a> {
         let mut steps = Tensor::f_arange_start(start, self.drawn, (Kind::Double, like.device()))?;
         Ok(steps.f_square_()?.f_sin_()?.f_sign_()?.f_to_kind(like.f_kind()?)?.f_view_as(like)?)
     }
+}
+
+/// `values` less their mean under the softmax of `logits`, each weighted by the root of its probability.
+/// For a change of the logits, their squares add up to twice the KL divergence. They are scaled to count
+/// like an output of `elements` values with a deviation of 1.
+fn likely_classes(values: &Tensor, logits: &Tensor, elements: usize) -> Result<Tensor> {
+    let probabilities = logits.f_softmax(-1, Kind::Float)?.f_nan_to_num(0.0, 0.0, 0.0)?;
+    let total = |terms: Tensor| terms.f_sum_dim_intlist(-1, true, None);
+    let uncertainty = total(probabilities.f_square()?)?.f_neg()?.f_add_scalar(1)?;
+    let scale = elements as f64 / logits.size()[0].max(1) as f64;
+    let weights =
+        probabilities.f_div(&uncertainty.f_clamp_min(LEAST_UNCERTAINTY)?)?.f_mul_scalar(scale)?;
+    let values = values.f_nan_to_num(0.0, 0.0, 0.0)?;
+    Ok(values.f_sub(&total(values.f_mul(&probabilities)?)?)?.f_mul(&weights.f_sqrt()?)?)
 }
