@@ -103,20 +103,26 @@ fn factors(weight: &Tensor, covariance: Option<Tensor>, rank: i64) -> Result<[Te
             spread = weight.f_mm(&root)?;
         }
     }
-    // The eigenvectors of the smaller Gram matrix cost far less than a whole SVD.
-    let is_tall = spread.size()[0] > spread.size()[1];
-    let wide = if is_tall { spread.f_tr()? } else { spread.shallow_clone() };
-    let (energies, vectors) = wide.f_mm(&wide.f_tr()?)?.f_linalg_eigh("L")?;
-    let mut basis = vectors.f_narrow(1, -rank, rank)?.f_flip([1])?;
-    if is_tall {
-        basis = Tensor::f_linalg_qr(&spread.f_mm(&basis)?, "reduced")?.0;
-    }
+    let [energies, basis] = leading_directions(&spread, rank)?;
     // The factors share each singular value, so that neither has channels of very unlike size.
-    let energies = energies.f_narrow(0, -rank, rank)?.f_flip([0])?.f_clamp_min(1e-60)?;
+    let energies = energies.f_narrow(0, 0, rank)?.f_clamp_min(1e-60)?;
     let shares =
         energies.f_div(&energies.f_max()?)?.f_clamp_min(1e-8)?.f_pow_tensor_scalar(0.25)?;
     let right = basis.f_tr()?.f_mm(&weight)?.f_div(&shares.f_unsqueeze(1)?)?;
     Ok([basis.f_mul(&shares)?.f_to_kind(Kind::Float)?, right.f_to_kind(Kind::Float)?])
+}
+
+/// All squared singular values of a matrix, falling, and its first `rank` left singular vectors.
+pub(super) fn leading_directions(matrix: &Tensor, rank: i64) -> Result<[Tensor; 2]> {
+    // The eigenvectors of the smaller Gram matrix cost far less than a whole SVD.
+    let is_tall = matrix.size()[0] > matrix.size()[1];
+    let wide = if is_tall { matrix.f_tr()? } else { matrix.shallow_clone() };
+    let (energies, vectors) = wide.f_mm(&wide.f_tr()?)?.f_linalg_eigh("L")?;
+    let mut basis = vectors.f_narrow(1, -rank, rank)?.f_flip([1])?;
+    if is_tall {
+        basis = Tensor::f_linalg_qr(&matrix.f_mm(&basis)?, "reduced")?.0;
+    }
+    Ok([energies.f_flip([0])?, basis])
 }
 
 #[cfg(test)]

@@ -1,5 +1,6 @@
 //! The ways of compressing a model, and what they share.
 
+mod block_removal;
 mod clustering;
 pub(crate) mod constraints;
 pub(crate) mod distillation;
@@ -9,6 +10,7 @@ mod float16_weights;
 pub(crate) mod input_scaling;
 mod low_rank;
 mod name_pattern;
+pub(crate) mod offers;
 mod one_or_many;
 mod outliers;
 mod pruning;
@@ -90,4 +92,17 @@ pub(crate) trait Algorithm: Send {
     fn as_trainable_mut(&mut self) -> Option<&mut dyn Trainable> {
         None
     }
+}
+
+/// Gives the other methods their own copies of the weights, before those of this one change shape.
+fn unshare_weights(graph: &mut Graph, context: &Context) -> Result<()> {
+    for name in graph.unshare(context.body)? {
+        let body = graph.method(&name)?.body;
+        if !context.encoder_and_decoder.is_some_and(|both| both.contains(&body)) {
+            tracing::warn!(
+                "the method `{name}` keeps its own, unpruned weights; `--drop-method {name}` leaves both out"
+            );
+        }
+    }
+    Ok(())
 }

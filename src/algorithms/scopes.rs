@@ -3,9 +3,10 @@
 use super::{NamePattern, OneOrMany};
 use crate::calibration::Context;
 use crate::error::{Error, Result, suggestion};
-use crate::graph::Graph;
+use crate::graph::{Graph, Layer};
 use crate::plan::Exclusion;
 use crate::runtime::InsertionPoint;
+use indexmap::IndexMap;
 use serde::{Deserialize, Serialize};
 use serde_json::Value as Json;
 use std::sync::LazyLock;
@@ -51,6 +52,33 @@ impl Scope {
 impl Scopes {
     pub fn matches(&self, name: &str) -> bool {
         self.0.iter().any(|scope| scope.matches(name))
+    }
+}
+
+/// The `scope_overrides` of an algorithm: other settings for some layers. Later ones win.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(transparent)]
+pub(crate) struct ScopeOverrides<T>(pub IndexMap<Scope, T>);
+
+impl<T> Default for ScopeOverrides<T> {
+    fn default() -> Self {
+        Self(IndexMap::new())
+    }
+}
+
+impl<T> ScopeOverrides<T> {
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    pub fn get(&self, name: &str) -> Option<&T> {
+        self.0.iter().rev().find(|(scope, _)| scope.matches(name)).map(|(_, settings)| settings)
+    }
+
+    /// An override on any layer that shares the weight counts.
+    pub fn of_layer(&self, graph: &Graph, layer: &Layer) -> Option<&T> {
+        let readers = graph.weight_readers(layer.weight).iter().map(|reader| reader.node);
+        [layer.node].into_iter().chain(readers).find_map(|id| self.get(&graph.node(id).name))
     }
 }
 

@@ -11,6 +11,7 @@ use std::sync::Arc;
 /// Algorithms run in this order, and within a stage by their names.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Stage {
+    RemoveBlocks,
     /// Splits layers, which all later stages can then compress.
     Factorise,
     Prune,

@@ -13,6 +13,7 @@ mod methods;
 mod node;
 mod other_layers;
 mod patch;
+mod residuals;
 mod size_checks;
 #[cfg(test)]
 mod tests;
@@ -25,6 +26,7 @@ pub(crate) use node::{
     Constraint, Example, InPort, Node, NodeId, Operand, OutPort, Output, Purpose, Weight, WeightId,
 };
 pub(crate) use patch::Patch;
+pub(crate) use residuals::ResidualBlock;
 pub(crate) use size_checks::{ExportedAxis, ExportedInput, Rank, SizeChecks};
 
 use crate::error::{Error, Result};

@@ -14,6 +14,7 @@ mod fake_quantizers;
 mod file;
 mod foreign;
 mod guess;
+mod heads;
 mod mapping;
 mod mode;
 mod mutation;
@@ -29,6 +30,7 @@ pub(crate) use examples::record_call;
 pub(crate) use examples::{EXAMPLE_BATCH_SIZE, record_examples};
 pub(crate) use file::{ModelFile, open};
 pub(crate) use guess::likely_inputs;
+pub(crate) use heads::separate_heads;
 pub(crate) use pixels::{raw_pixels, takes_grey};
 pub(crate) use pt2::example_inputs;
 pub(crate) use widen::{narrow_weights, widen};
@@ -129,6 +131,7 @@ pub(crate) fn normalize(
     rewrite(graph, &[&normalize::MatMulToLinear::new(graph)])?;
     if !will_train {
         rewrite(graph, &[&einsum::EinsumToLinear(constants::StaticValues::find(graph))])?;
+        rewrite(graph, &[&heads::FixProjectionSizes])?;
     }
     constants::fold(graph, !will_train)?;
     if !will_train {

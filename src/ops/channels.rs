@@ -25,6 +25,14 @@ pub(crate) enum ChannelFlow {
         /// Whether it also mixes values along the other axes.
         normalizes: bool,
     },
+    /// Divides by the size of all values along the last axes, whose sizes are its second argument.
+    LayerNorm,
+    /// The same within each group of the entries of axis 1.
+    GroupNorm,
+    /// Looks up rows of its weight, whose columns are the channels.
+    Embedding,
+    /// Repeats a tensor to the sizes that are its second argument.
+    Expand,
     /// Mixes values along this many last axes.
     Spatial(usize),
     /// Mixes values along the axis `dim`.
@@ -45,6 +53,12 @@ pub(crate) enum ChannelFlow {
     Size(SizeQuery),
     Mixes,
     Unknown,
+}
+
+impl ChannelFlow {
+    pub fn is_mixing_norm(self) -> bool {
+        matches!(self, Self::LayerNorm | Self::GroupNorm)
+    }
 }
 
 /// The list of sizes that a reshaping operator takes.
@@ -101,7 +115,11 @@ pub(super) fn flow(name: &str, kind: Kind) -> ChannelFlow {
         Kind::PRelu => Flow::PerChannel { normalizes: false },
         Kind::BatchNorm => Flow::PerChannel { normalizes: true },
         Kind::Norm if name == "instance_norm" => Flow::PerChannel { normalizes: true },
-        Kind::Norm | Kind::Shuffle => Flow::Mixes,
+        Kind::Norm if name == "group_norm" => Flow::GroupNorm,
+        Kind::Norm => Flow::LayerNorm,
+        Kind::Embedding => Flow::Embedding,
+        Kind::Unknown if name == "expand" => Flow::Expand,
+        Kind::Shuffle => Flow::Mixes,
         // The number is in the name, as in `max_pool2d`.
         Kind::MaxPool | Kind::AveragePool | Kind::NearestResize | Kind::Interpolate => name
             .chars()

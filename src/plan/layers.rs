@@ -10,6 +10,8 @@ pub(crate) struct Plan {
     pub layers: Vec<LayerReport>,
     pub quantizers: Vec<QuantizerReport>,
     pub pruning_clusters: Vec<ClusterReport>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub residual_blocks: Vec<BlockReport>,
 }
 
 #[derive(Clone, Debug, Serialize)]
@@ -98,6 +100,16 @@ pub(crate) struct ClusterReport {
     pub kept: Option<usize>,
     /// Why it is blocked, if it is.
     pub reason: Option<String>,
+}
+
+/// A residual block that may be removed.
+#[derive(Clone, Debug, Serialize)]
+pub(crate) struct BlockReport {
+    /// The node that adds its branch to its input.
+    pub sum: String,
+    pub layers: Vec<String>,
+    /// Absent while that depends on a ranking that has not been made.
+    pub is_removed: Option<bool>,
 }
 
 impl LayerReport {

@@ -11,7 +11,8 @@ mod treatment;
 
 pub(crate) use float_type::{BFloat16Reason, FloatType};
 pub(crate) use layers::{
-    ClusterReport, Decision, KernelUse, LayerChange, LayerReport, Plan, QuantizerReport,
+    BlockReport, ClusterReport, Decision, KernelUse, LayerChange, LayerReport, Plan,
+    QuantizerReport,
 };
 pub(crate) use optimization::Optimization;
 pub(crate) use reason::{Exclusion, Reason};

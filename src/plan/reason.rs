@@ -51,6 +51,7 @@ pub(crate) enum Reason {
     Refused(String),
 
     // Pruning.
+    InBlock(usize),
     InClusters(Vec<usize>),
     SparedInClusters(Vec<usize>),
     /// The node at which its channels stop, and why.
@@ -129,6 +130,7 @@ impl fmt::Display for Reason {
             Self::CannotBeSplit => "only linear layers and plain convolutions can be split in two",
             Self::SharedWithOtherOperator => "it shares its weight with another kind of operator",
             Self::Refused(words) => words,
+            Self::InBlock(number) => return write!(f, "in residual block {number}"),
             Self::InClusters(numbers) => return write!(f, "in cluster {}", listed(numbers)),
             Self::SparedInClusters(numbers) => {
                 return write!(

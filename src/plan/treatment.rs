@@ -32,6 +32,10 @@ pub(crate) enum Treatment {
     Factorised,
     /// A user's algorithm stores its weight.
     Custom,
+    /// With its residual block.
+    Removed,
+    Kept,
+    MayBeRemoved,
     NotPruned,
     /// That depends on a ranking which has not been made.
     MayBePruned,
@@ -87,6 +91,9 @@ impl fmt::Display for Treatment {
             Self::ZerosKept => "zeros kept",
             Self::Factorised => "split in two",
             Self::Custom => "compressed",
+            Self::Removed => "removed",
+            Self::Kept => "kept",
+            Self::MayBeRemoved => "may be removed",
             Self::NotPruned => "not pruned",
             Self::MayBePruned => "may be pruned",
             Self::Pruned { kept, filters } => {

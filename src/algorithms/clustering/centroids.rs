@@ -46,7 +46,7 @@ pub(super) fn nearest(centroids: &Tensor, values: &Tensor) -> Result<Tensor> {
     position_among(&borders(centroids)?, values)
 }
 
-pub(super) fn borders(centroids: &Tensor) -> Result<Tensor> {
+pub(in crate::algorithms) fn borders(centroids: &Tensor) -> Result<Tensor> {
     Ok(centroids
         .f_slice(1, 1, None, 1)?
         .f_add(&centroids.f_slice(1, 0, -1, 1)?)?
@@ -54,7 +54,7 @@ pub(super) fn borders(centroids: &Tensor) -> Result<Tensor> {
 }
 
 /// How many of its row's `sorted` values lie below each of `values`.
-pub(super) fn position_among(sorted: &Tensor, values: &Tensor) -> Result<Tensor> {
+pub(in crate::algorithms) fn position_among(sorted: &Tensor, values: &Tensor) -> Result<Tensor> {
     Ok(values.f_contiguous()?.f_searchsorted::<Tensor>(
         &sorted.f_contiguous()?,
         false,

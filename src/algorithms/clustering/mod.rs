@@ -1,16 +1,20 @@
 //! Weights that share a few values, and so are stored as small indices into a table.
 
+mod adjust;
 mod centroids;
 mod options;
 mod registration;
 
+pub(super) use centroids::{borders, position_among};
 use options::Options;
 
 use super::Algorithm;
 use super::selection::Selection;
 use super::training::{Learning, Trainable, Variables};
 use crate::calibration::gptq::{Gptq, RoundedColumn};
-use crate::calibration::{Context, LayerStatistics, Moments, Pass, correct_bias, for_each_filter};
+use crate::calibration::{
+    Context, Covariance, LayerStatistics, Moments, Pass, correct_bias, for_each_filter,
+};
 use crate::error::{Error, Result};
 use crate::graph::{Constraint, Graph, Layer, Weight};
 use crate::plan::{Plan, Reason, Treatment};
@@ -37,13 +41,19 @@ impl Clustering {
         Self { options, selection: Selection::default(), tables: Vec::new() }
     }
 
+    fn cluster_count(&self, graph: &Graph, layer: &Layer) -> i64 {
+        let overridden = self.options.scope_overrides.of_layer(graph, layer);
+        overridden
+            .map_or(self.options.params.number_of_clusters, |changes| changes.number_of_clusters)
+    }
+
     /// A table for each of many short rows, as an `EmbeddingBag` has, would save nothing.
-    fn table_count(&self, layer: &Layer) -> i64 {
+    fn table_count(&self, graph: &Graph, layer: &Layer) -> i64 {
         let params = self.options.params;
         let rows = layer.shape[layer.filter_axis()];
         let row_length = layer.shape.iter().product::<i64>() / rows;
-        let are_short =
-            layer.is_other() && row_length < WEIGHTS_PER_CENTROID * params.number_of_clusters;
+        let are_short = layer.is_other()
+            && row_length < WEIGHTS_PER_CENTROID * self.cluster_count(graph, layer);
         if params.cluster_per_channel && !are_short { rows } else { 1 }
     }
 
@@ -72,9 +82,9 @@ impl Clustering {
         if zeros.holds() {
             counts = counts.f_mul(&rows.f_ne(0)?)?;
         }
-        let shape = [self.table_count(layer), -1];
+        let shape = [self.table_count(graph, layer), -1];
         // Zero is one of the clusters where it is kept.
-        let count = params.number_of_clusters - i64::from(zeros.holds());
+        let count = self.cluster_count(graph, layer) - i64::from(zeros.holds());
         let mut random = fastrand::Rng::with_seed(context.seed ^ layer.node.index() as u64);
         let tables = centroids::find(
             &rows.f_reshape(shape)?,
@@ -89,7 +99,7 @@ impl Clustering {
             let positions = centroids::position_among(&borders, &values.f_reshape(shape)?)?;
             Ok(tables.f_gather(1, &positions, false)?.f_view_as(values)?)
         };
-        let clustered = match covariance {
+        let mut clustered = match covariance {
             Some(covariance) => Gptq::new(covariance)?
                 .round(&rows, zeros.holds(), &|column, _| {
                     let values = nearest(column)?;
@@ -99,6 +109,21 @@ impl Clustering {
             None if zeros.holds() => nearest(&rows)?.f_mul(&rows.f_ne(0)?)?,
             None => nearest(&rows)?,
         };
+        // Training moves the centroids itself.
+        let measured = statistics.filter(|_| context.training.is_none() && layer.groups() == 1);
+        let covariance = measured.map(LayerStatistics::covariance).transpose()?.flatten();
+        if let Some(covariance) = covariance.map(Covariance::into_damped).transpose()?.flatten() {
+            let positions = centroids::nearest(&tables, &clustered.f_reshape(shape)?)?;
+            let is_free = if zeros.holds() { rows.f_ne(0)? } else { Tensor::from(true) };
+            let lost = rows.f_sub(&clustered)?;
+            clustered = clustered.f_add(&adjust::shifts(
+                &lost,
+                &covariance.f_squeeze_dim(0)?,
+                &positions,
+                count,
+                &is_free,
+            )?)?;
+        }
         let lost = rows.f_sub(&clustered)?;
         let (clusters, values) = match context.training {
             Some(_) => (Constraint::Live, shadow(&clustered, &lost, &tables)?),
@@ -116,6 +141,12 @@ impl Clustering {
     fn live(&self) -> impl Iterator<Item = (&Layer, &Tensor)> {
         self.selection.layers.iter().zip(&self.tables)
     }
+}
+
+/// The `count` values, rising, that each of `rows` would get. `importance` has their shape.
+pub(super) fn levels(rows: &Tensor, importance: &Tensor, count: i64) -> Result<Tensor> {
+    let start = options::Params::default().cluster_centroids_init;
+    centroids::find(rows, importance, count, start, &mut fastrand::Rng::with_seed(0))
 }
 
 /// The nearest values to the float ones that still take the same centroids.
@@ -156,14 +187,15 @@ impl Algorithm for Clustering {
     }
 
     fn place(&mut self, graph: &Graph, context: &Context) -> Result<()> {
-        let Options { params, ignored_scopes, target_scopes } = &self.options;
+        let Options { ignored_scopes, target_scopes, scope_overrides, .. } = &self.options;
+        super::scopes::require_matches(graph, context, scope_overrides.0.keys())?;
         let refusal = |layer: &Layer| {
-            let tables = self.table_count(layer);
+            let tables = self.table_count(graph, layer);
             if layer.is_depthwise() {
                 return Some(Reason::Depthwise);
             }
             let is_small =
-                layer.shape.iter().product::<i64>() / tables <= params.number_of_clusters;
+                layer.shape.iter().product::<i64>() / tables <= self.cluster_count(graph, layer);
             is_small.then_some(Reason::TooFewWeights)
         };
         let scopes = [ignored_scopes, target_scopes];
@@ -211,11 +243,16 @@ impl Algorithm for Clustering {
 
     fn describe(&self, graph: &Graph, plan: &mut Plan) {
         let params = self.options.params;
-        let clustered = Treatment::Clustered {
-            count: params.number_of_clusters,
-            per_filter: params.cluster_per_channel,
+        let clustered = |id| {
+            let taken = self.selection.layers.iter().find(|layer| layer.node == id).cloned();
+            let count =
+                taken.or_else(|| graph.layer(id)).map(|layer| self.cluster_count(graph, &layer));
+            Treatment::Clustered {
+                count: count.unwrap_or(params.number_of_clusters),
+                per_filter: params.cluster_per_channel,
+            }
         };
-        self.selection.describe(graph, plan, NAME, |_| clustered.clone(), Treatment::LeftAlone);
+        self.selection.describe(graph, plan, NAME, clustered, Treatment::LeftAlone);
     }
 
     fn as_trainable(&self) -> Option<&dyn Trainable> {

@@ -1,6 +1,6 @@
 //! The `weight_clustering` section of a config.
 
-use crate::algorithms::scopes::Scopes;
+use crate::algorithms::scopes::{ScopeOverrides, Scopes};
 use crate::error::first_fault;
 use serde::{Deserialize, Serialize};
 
@@ -10,6 +10,14 @@ pub(crate) struct Options {
     pub(super) params: Params,
     pub(super) ignored_scopes: Scopes,
     pub(super) target_scopes: Scopes,
+    #[serde(skip_serializing_if = "ScopeOverrides::is_empty")]
+    pub(super) scope_overrides: ScopeOverrides<Override>,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Override {
+    pub number_of_clusters: i64,
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -43,8 +51,11 @@ impl Default for Params {
 
 impl Options {
     pub(crate) fn check(&self) -> Result<(), String> {
+        let overridden = self.scope_overrides.0.values().map(|changes| changes.number_of_clusters);
         first_fault([(
-            !(2..=256).contains(&self.params.number_of_clusters),
+            overridden
+                .chain([self.params.number_of_clusters])
+                .any(|count| !(2..=256).contains(&count)),
             "`number_of_clusters` must be from 2 to 256",
         )])
     }

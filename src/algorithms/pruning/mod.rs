@@ -6,6 +6,7 @@ mod constants;
 mod cut;
 mod gradual;
 mod importance;
+mod offers;
 mod options;
 mod output_error;
 mod registration;
@@ -15,15 +16,16 @@ mod tests;
 mod training;
 mod widths;
 
+pub(super) use offers::offers;
 use options::{Goal, Importance, Options};
 
 use super::training::add_missing_biases;
 use super::{Algorithm, scopes};
 use crate::algorithms::training::Trainable;
-use crate::calibration::{Context, Refit, RefitLayer};
-use crate::error::Result;
-use crate::graph::Graph;
-use crate::import::{EXAMPLE_BATCH_SIZE, record_examples};
+use crate::calibration::{Context, Refit, RefitLayer, Remains};
+use crate::error::{Error, Result};
+use crate::graph::{Graph, NodeId};
+use crate::import::{EXAMPLE_BATCH_SIZE, record_examples, separate_heads};
 use crate::plan::Plan;
 use crate::runtime::Hooks;
 use analysis::{Analysis, Removal};
@@ -32,7 +34,7 @@ use importance::Ranking;
 use indexmap::IndexSet;
 use widths::Widths;
 
-const NAME: &str = "filter_pruning";
+pub(super) const NAME: &str = "filter_pruning";
 
 pub(crate) struct Pruning {
     options: Options,
@@ -59,11 +61,42 @@ impl Pruning {
         }
     }
 
-    fn analyse(&self, graph: &Graph, context: &Context) -> Result<Analysis> {
-        let Options { ignored_scopes, target_scopes, .. } = &self.options;
-        scopes::require_matches(graph, context, ignored_scopes.0.iter().chain(&target_scopes.0))?;
-        context.require_example()?;
+    /// Also gives attention's heads an axis of their own, if they may go.
+    fn analyse(&self, graph: &mut Graph, context: &Context) -> Result<Analysis> {
+        let Options { params, ignored_scopes, target_scopes, scope_overrides, .. } = &self.options;
+        let named = ignored_scopes.0.iter().chain(&target_scopes.0).chain(scope_overrides.0.keys());
+        scopes::require_matches(graph, context, named)?;
+        let example = context.require_example()?;
+        // A checkpoint has the clusters of the graph as it was written.
+        let may_rewrite = context.training.is_none() || !scope_overrides.is_empty();
+        if params.prune_attention_heads && may_rewrite && separate_heads(graph)? > 0 {
+            record_examples(graph, context.body, example, EXAMPLE_BATCH_SIZE)?;
+        }
         Ok(analysis::analyse(graph, context.body, &self.options, context.target.channel_multiple()))
+    }
+
+    /// How many channels each cluster loses, if clusters are not ranked against each other.
+    fn uniform(
+        &self,
+        graph: &Graph,
+        analysis: &Analysis,
+        widths: &Widths,
+        target: Goal,
+    ) -> Result<Vec<usize>> {
+        let mut removed = widths.uniform(target)?;
+        for (cluster, removed) in analysis.clusters.iter().zip(&mut removed) {
+            let names = cluster
+                .producers
+                .iter()
+                .map(|(at, _)| &graph.node(analysis.layers[*at].layer.node).name);
+            // A layer's scope covers its factor too, whose filters are the rank and not its channels.
+            let mut whole = names.filter(|name| !name.ends_with(scopes::FACTOR_SUFFIX));
+            if let Some(changes) = whole.find_map(|name| self.options.scope_overrides.get(name)) {
+                *removed =
+                    cluster.channels.len() - widths::kept_at_level(cluster, changes.pruning_target);
+            }
+        }
+        Ok(removed)
     }
 
     /// Each cluster's order of removal, and how many of its channels go.
@@ -78,10 +111,15 @@ impl Pruning {
         let widths = Widths::new(graph, context.body, analysis);
         let by_error = params.filter_importance == Importance::OutputError;
         let (rankings, is_global) = match context.calibration {
-            Some(feed) if by_error => (
-                output_error::rank(graph, analysis, context, feed, params.num_init_samples)?,
-                params.all_weights,
-            ),
+            Some(feed) if by_error => {
+                // A checkpoint has the widths that the estimates alone give.
+                let checks = params.all_weights && context.training.is_none();
+                let samples = params.num_init_samples;
+                (
+                    output_error::rank(graph, analysis, context, feed, samples, checks)?,
+                    params.all_weights,
+                )
+            }
             None if by_error => {
                 tracing::warn!(
                     "`output_error` needs --data, so every cluster loses the same share, chosen by L2"
@@ -101,7 +139,7 @@ impl Pruning {
         let removed = if is_global {
             widths.global(target, &rankings, by_error)
         } else {
-            widths.uniform(target)
+            self.uniform(graph, analysis, &widths, target)
         }?;
         Ok((rankings, removed))
     }
@@ -130,7 +168,11 @@ impl Pruning {
                     filters: removal.kept(&t.outputs),
                 });
                 Refit { reference: &whole, context, feed, samples: params.num_init_samples }
-                    .run(graph, &layers.collect::<Vec<_>>())?;
+                    .recover(
+                        graph,
+                        &layers.collect::<Vec<_>>(),
+                        &remains(&whole, analysis, removal),
+                    )?;
             }
             None => constants::fold(graph, &whole, analysis, removal, context, example)?,
         }
@@ -143,6 +185,17 @@ impl Pruning {
             adaptation::adapt(graph, context, feed, samples)?;
         }
         Ok(())
+    }
+}
+
+fn remains(whole: &Graph, analysis: &Analysis, removal: &Removal) -> Remains {
+    let cut = || analysis.tracks.iter().filter(|(_, track)| removal.touches(&track.channels));
+    let is_mixing_norm = |node: &NodeId| whole.node(*node).op.channel_flow().is_mixing_norm();
+    Remains {
+        channels: cut()
+            .map(|(port, track)| (*port, (track.axis, removal.kept(&track.channels))))
+            .collect(),
+        norms: cut().map(|(port, _)| port.node).filter(is_mixing_norm).collect(),
     }
 }
 
@@ -168,15 +221,7 @@ impl Algorithm for Pruning {
 
     fn restructure(&mut self, graph: &mut Graph, context: &Context) -> Result<()> {
         // A method may take or give the very channels that go.
-        for name in graph.unshare(context.body)? {
-            let body = graph.method(&name)?.body;
-            if context.encoder_and_decoder.is_some_and(|both| both.contains(&body)) {
-                continue;
-            }
-            tracing::warn!(
-                "the method `{name}` keeps its own, unpruned weights; `--drop-method {name}` leaves both out"
-            );
-        }
+        super::unshare_weights(graph, context)?;
         let analysis = self.analyse(graph, context)?;
         let widths = Widths::new(graph, context.body, &analysis);
         let target = self.options.target();
@@ -185,6 +230,11 @@ impl Algorithm for Pruning {
         if context.training.is_some_and(|length| {
             length.adapts_levels || !self.options.schedule(length).is_constant()
         }) {
+            if !self.options.scope_overrides.is_empty() || self.options.params.prune_through_norms {
+                return Err(Error::Config(format!(
+                    "{NAME}: with `scope_overrides` or `prune_through_norms`, the cut must come before training; use the `baseline` schedule"
+                )));
+            }
             self.analysis = Some(analysis);
             return Ok(());
         }
@@ -204,10 +254,11 @@ impl Algorithm for Pruning {
     /// Only an inspection comes here without having cut.
     fn place(&mut self, graph: &Graph, context: &Context) -> Result<()> {
         if self.analysis.is_none() {
+            let graph = &mut graph.clone();
             let analysis = self.analyse(graph, context)?;
             // The clusters show why a target is out of reach, so they are listed all the same.
-            let uniform =
-                Widths::new(graph, context.body, &analysis).uniform(self.options.target());
+            let widths = Widths::new(graph, context.body, &analysis);
+            let uniform = self.uniform(graph, &analysis, &widths, self.options.target());
             let removed = uniform.inspect_err(|error| tracing::warn!("{error}")).ok();
             (self.analysis, self.removed) =
                 (Some(analysis), removed.filter(|_| !self.options.params.all_weights));

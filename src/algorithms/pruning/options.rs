@@ -1,7 +1,8 @@
 //! The `filter_pruning` section of a config.
 
-use crate::algorithms::scopes::Scopes;
+use crate::algorithms::scopes::{ScopeOverrides, Scopes};
 use crate::algorithms::training::{Curve, Schedule, ScheduleKeys, ScheduleLevels};
+use crate::error::first_fault;
 use crate::plan::TrainingLength;
 use serde::{Deserialize, Serialize};
 
@@ -16,6 +17,14 @@ pub(crate) struct Options {
     pub(super) initializer: Initializer,
     pub(super) ignored_scopes: Scopes,
     pub(super) target_scopes: Scopes,
+    #[serde(skip_serializing_if = "ScopeOverrides::is_empty")]
+    pub(super) scope_overrides: ScopeOverrides<Override>,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Override {
+    pub pruning_target: f64,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -30,6 +39,8 @@ pub(super) struct Params {
     pub prune_first_conv: bool,
     pub prune_downsample_convs: bool,
     pub prune_attention_heads: bool,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub prune_through_norms: bool,
     pub refit: bool,
     pub num_init_samples: usize,
     /// These three count epochs.
@@ -82,6 +93,7 @@ impl Default for Params {
             prune_first_conv: false,
             prune_downsample_convs: false,
             prune_attention_heads: false,
+            prune_through_norms: false,
             refit: true,
             num_init_samples: 512,
             num_init_steps: None,
@@ -128,6 +140,7 @@ impl Options {
             .into_iter()
             .flatten()
             .chain([self.pruning_init])
+            .chain(self.scope_overrides.0.values().map(|changes| changes.pruning_target))
             .any(|level| !(0.0..1.0).contains(&level))
         {
             return Err("a pruning level is the share to remove, from 0 to below 1".to_owned());
@@ -142,10 +155,14 @@ impl Options {
         if !(0.0..1.0).contains(&share) {
             return Err(format!("`{key}` is the share to remove, from 0 to below 1, not {share}"));
         }
-        if params.num_init_samples == 0 {
-            return Err("`num_init_samples` must be at least 1".to_owned());
-        }
-        Ok(())
+        let is_global = params.all_weights || params.pruning_flops_target.is_some();
+        first_fault([
+            (params.num_init_samples == 0, "`num_init_samples` must be at least 1"),
+            (
+                is_global && !self.scope_overrides.is_empty(),
+                "`scope_overrides` sets each cluster's level, so `all_weights` and `pruning_flops_target` cannot",
+            ),
+        ])
     }
 
     pub(super) fn schedule(&self, length: TrainingLength) -> Schedule {

@@ -10,18 +10,27 @@ inventory::submit!(Registration { name: NAME, read });
 const IDLE_KEYS: &[&str] = &[
     "compression_lr_multiplier",
     "params.prune_batch_norms",
-    "params.interlayer_ranking_type",
     "params.legr_params",
     "params.save_ranking_coeffs_path",
     "params.load_ranking_coeffs_path",
 ];
 
 fn read(mut entry: Entry) -> Result<Section> {
-    if let Some(ranking) =
-        entry.json.pointer("/params/interlayer_ranking_type").filter(|r| *r != "unweighted_ranking")
-    {
-        let advice = "use `all_weights` with the importance `output_error`";
-        return Err(entry.fault(format!("the ranking {ranking} is not supported; {advice}")));
+    match entry.take("params.interlayer_ranking_type") {
+        Some(ranking) if ranking == "learned_ranking" => {
+            tracing::info!(
+                "{}: `learned_ranking` runs as a search by measured error, with `all_weights` and the importance `output_error`",
+                entry.place
+            );
+            entry.json["params"]["all_weights"] = true.into();
+            entry.json["params"]["filter_importance"] = "output_error".into();
+        }
+        Some(ranking) if ranking != "unweighted_ranking" => {
+            return Err(entry.fault(format!(
+                "`interlayer_ranking_type` is `unweighted_ranking` or `learned_ranking`, not {ranking}"
+            )));
+        }
+        _ => {}
     }
     entry.drop_idle_keys(IDLE_KEYS);
     let timing = entry.schedule_keys()?;

@@ -192,7 +192,7 @@ impl Choices for RankedClusters<'_> {
     }
 }
 
-fn kept_at_level(cluster: &Cluster, level: f64) -> usize {
+pub(super) fn kept_at_level(cluster: &Cluster, level: f64) -> usize {
     let count = cluster.channels.len();
     let step = cluster.step();
     // Without the nudge, 80 * (1 - 0.7) would round up to 32.

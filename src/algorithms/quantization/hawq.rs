@@ -1,11 +1,11 @@
-//! HAWQ: the widths that change the output least for a given cost.
+//! HAWQ and AutoQ: the widths that change the output least for a given cost.
 
 use super::format::Format;
 use super::layers::operator_of;
 use super::observer::Observer;
 use super::options::{Options, Role};
 use super::placement::input_names;
-use super::precision::PrecisionOptions;
+use super::precision::{PrecisionOptions, WidthMethod};
 use super::weights::WeightQuantizer;
 use crate::algorithms::{TargetDevice, input_scaling};
 use crate::calibration::{Context, sensitivity};
@@ -41,22 +41,27 @@ impl Hawq<'_> {
     pub fn choose(&self) -> Result<HashMap<String, u32>> {
         let groups = self.groups();
         let wanted = self.precision.compression_ratio.unwrap_or(1.0);
+        let is_by_size = self.precision.method == WidthMethod::Autoq;
         let cost = |group: &Group, bits: u32| -> f64 {
-            group
-                .members
-                .iter()
-                .map(|at| self.context.target.cost(self.graph, &self.layers[*at], bits))
-                .sum()
+            let of_layer = |layer: &Layer| match is_by_size {
+                true => layer.shape.iter().product::<i64>() as f64 * f64::from(bits),
+                false => self.context.target.cost(self.graph, layer, bits),
+            };
+            group.members.iter().map(|at| of_layer(&self.layers[*at])).sum()
         };
-        let at_8_bits: f64 = groups.iter().map(|group| cost(group, 8)).sum();
-        let most = at_8_bits
-            / groups
-                .iter()
-                .map(|group| cost(group, group.widths[group.widths.len() - 1]))
-                .sum::<f64>();
-        if most < wanted {
+        let at_bits = |bits| groups.iter().map(|group| cost(group, bits)).sum::<f64>();
+        let least: f64 =
+            groups.iter().map(|group| cost(group, group.widths[group.widths.len() - 1])).sum();
+        let (limit, reach) = match is_by_size {
+            true => (
+                wanted * at_bits(32),
+                format!("at least {:.3}", (1e3 * least / at_bits(32)).ceil() / 1e3),
+            ),
+            false => (at_bits(8) / wanted, format!("at most {:.2}", at_bits(8) / least)),
+        };
+        if least > limit * (1.0 + 1e-9) {
             return Err(Error::Config(format!(
-                "initializer.precision: `compression_ratio` {wanted} is out of reach; these widths give at most {most:.2}"
+                "initializer.precision: `compression_ratio` {wanted} is out of reach; these widths give {reach}"
             )));
         }
         let variants = |(group, errors): (&Group, Vec<f64>)| {
@@ -69,7 +74,7 @@ impl Hawq<'_> {
         };
         let variants: Vec<Vec<Variant>> =
             groups.iter().zip(self.errors(&groups)?).map(variants).collect();
-        let taken = search::choose(&variants, CostLimit::ReduceTo(at_8_bits / wanted)).chosen;
+        let taken = search::choose(&variants, CostLimit::ReduceTo(limit)).chosen;
         let mut chosen = HashMap::new();
         for (group, taken) in groups.iter().zip(taken) {
             let names = group.members.iter().flat_map(|at| self.names(&self.layers[*at])).flatten();
@@ -131,8 +136,9 @@ impl Hawq<'_> {
 
     /// For each group, the error at each of its widths.
     fn errors(&self, groups: &[Group]) -> Result<Vec<Vec<f64>>> {
-        let feed =
-            self.context.require_calibration("`hawq`", "set widths in `bitwidth_per_scope`")?;
+        let feed = self
+            .context
+            .require_calibration("choosing widths", "set widths in `bitwidth_per_scope`")?;
         let widths: HashMap<usize, &[u32]> = groups
             .iter()
             .flat_map(|group| group.members.iter().map(|at| (*at, &group.widths[..])))

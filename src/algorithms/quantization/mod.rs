@@ -38,10 +38,12 @@ use crate::targets::InputScales;
 use crate::weights::Encoding;
 use activations::ActivationQuantizer;
 use calibration::RangeCalibration;
+use format::Format;
 use layers::{Choice, LayerPlanner};
 use options::{Options, Role};
 use rounding::{LayerInputs, round_weights};
 use std::collections::HashSet;
+use tch::Tensor;
 use token_quantizers::TokenQuantizer;
 use training::Training;
 use weights::WeightQuantizer;
@@ -196,6 +198,20 @@ impl Quantization {
     }
 }
 
+/// The values, rising, that each of `rows` would get in this many bits. `importance` has their shape.
+pub(super) fn levels(layer: &Layer, bits: u32, [rows, importance]: [&Tensor; 2]) -> Result<Tensor> {
+    let quantizer = WeightQuantizer {
+        layer: layer.clone(),
+        format: Format { bits, ..Options::default().format(Role::Weights, &[]) },
+        range: Default::default(),
+        reason: String::new(),
+        grid: None,
+    };
+    let highest = (1 << (bits - 1)) - 1;
+    let codes = Tensor::f_arange_start(-highest, highest + 1, (tch::Kind::Float, rows.device()))?;
+    Ok(quantizer.choose_grid(rows, Some(importance))?.scale.f_mul(&codes)?)
+}
+
 /// Nothing unless the layer's kernel finds a scale for each token by itself.
 fn token_symmetry(context: &Context, layer: &Layer) -> Option<Symmetry> {
     match context.target.kernel(layer).ok()?.input_scales {
@@ -242,10 +258,12 @@ impl Algorithm for Quantization {
             .initializer
             .precision
             .as_ref()
-            .filter(|precision| precision.method == precision::WidthMethod::Hawq)
+            .filter(|precision| precision.method != precision::WidthMethod::Manual)
         {
             if layers.is_empty() {
-                tracing::warn!("`hawq` has no effect, as no layer has a quantized input");
+                tracing::warn!(
+                    "`initializer.precision` has no effect, as no layer has a quantized input"
+                );
             }
             let chosen = hawq::Hawq { graph, context, options, precision, device, layers: &layers }
                 .choose()?;

@@ -29,7 +29,10 @@ pub(super) struct PrecisionOptions {
 pub(super) enum WidthMethod {
     #[default]
     Manual,
+    /// Its `compression_ratio` is that of 8 bits' operations to the result's.
     Hawq,
+    /// Its `compression_ratio` is that of the result's weights to those of `float32`.
+    Autoq,
 }
 
 impl PrecisionOptions {
@@ -37,10 +40,11 @@ impl PrecisionOptions {
         let has_hawq_keys = self.bits.is_some()
             || self.compression_ratio.is_some()
             || self.num_data_points.is_some();
-        if self.method == WidthMethod::Hawq {
+        let is_autoq = self.method == WidthMethod::Autoq;
+        if self.method != WidthMethod::Manual {
             self.bits.get_or_insert(vec![2, 4, 8]).sort_unstable_by(|a, b| b.cmp(a));
             self.bits.iter_mut().for_each(Vec::dedup);
-            self.compression_ratio.get_or_insert(1.5);
+            self.compression_ratio.get_or_insert(if is_autoq { 0.15 } else { 1.5 });
             self.num_data_points.get_or_insert(100);
         }
         let mut widths =
@@ -48,7 +52,7 @@ impl PrecisionOptions {
         first_fault([
             (
                 self.method == WidthMethod::Manual && has_hawq_keys,
-                "`bits`, `compression_ratio` and `num_data_points` are for the type `hawq`",
+                "`bits`, `compression_ratio` and `num_data_points` are for the type `hawq` or `autoq`",
             ),
             (widths.any(|bits| !(2..=8).contains(bits)), "a width must be from 2 to 8"),
             (
@@ -56,7 +60,11 @@ impl PrecisionOptions {
                 "`bits` and `num_data_points` cannot be empty",
             ),
             (
-                self.compression_ratio.is_some_and(|ratio| ratio < 1.0),
+                is_autoq && self.compression_ratio.is_some_and(|ratio| ratio <= 0.0 || ratio > 1.0),
+                "for `autoq`, `compression_ratio` is the share of the float weights' size, above 0 and at most 1",
+            ),
+            (
+                !is_autoq && self.compression_ratio.is_some_and(|ratio| ratio < 1.0),
                 "`compression_ratio` must be at least 1",
             ),
         ])

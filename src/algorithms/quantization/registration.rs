@@ -27,11 +27,22 @@ const IDLE_KEYS: &[&str] = &[
     "params.base_wd",
 ];
 
+/// For NNCF's learning agent.
+const AGENT_KEYS: &[&str] = &[
+    "initializer.precision.warmup_iter_number",
+    "initializer.precision.eval_subset_ratio",
+    "initializer.precision.skip_constraint",
+    "initializer.precision.performant_bw",
+    "initializer.precision.finetune",
+];
+
 fn read(mut entry: Entry) -> Result<Section> {
     if entry.json.pointer("/initializer/precision/type").is_some_and(|method| method == "autoq") {
-        return Err(
-            entry.fault("initializer.precision: `autoq` is not supported; use `hawq`".to_owned())
+        tracing::info!(
+            "{}: `autoq` runs as a search by measured error, with no reinforcement learning",
+            entry.place
         );
+        entry.drop_idle_keys(AGENT_KEYS);
     }
     if entry
         .take("initializer.precision.bitwidth_assignment_mode")

@@ -73,11 +73,28 @@ impl Sparsity {
                 )?,
             )),
         };
-        masks::choose(
-            &self.selection.layers.iter().enumerate().map(score).collect::<Result<Vec<_>>>()?,
-            level,
-            params,
-        )
+        let scored = self.selection.layers.iter().enumerate().map(score);
+        let own_level = |layer: &Layer| {
+            let target = self.options.scope_overrides.of_layer(graph, layer)?.sparsity_target;
+            // It follows the schedule in proportion.
+            Some(target * (level / params.target()).min(1.0))
+        };
+        let (alone, pooled): (Vec<_>, Vec<_>) = scored
+            .collect::<Result<Vec<_>>>()?
+            .into_iter()
+            .partition(|(layer, _)| own_level(layer).is_some());
+        let mut alone = alone.chunks(1);
+        let mut pooled = masks::choose(&pooled, level, params)?.into_iter();
+        let mut all = Vec::new();
+        for layer in &self.selection.layers {
+            match own_level(layer) {
+                Some(level) => {
+                    all.extend(masks::choose(alone.next().unwrap_or_default(), level, params)?)
+                }
+                None => all.extend(pooled.next()),
+            }
+        }
+        Ok(all)
     }
 
     fn apply(&self, graph: &mut Graph, masks: &[Tensor], zeros: Constraint) -> Result<()> {
@@ -110,7 +127,8 @@ impl Algorithm for Sparsity {
     }
 
     fn place(&mut self, graph: &Graph, context: &Context) -> Result<()> {
-        let Options { ignored_scopes, target_scopes, params, .. } = &self.options;
+        let Options { ignored_scopes, target_scopes, params, scope_overrides, .. } = &self.options;
+        super::scopes::require_matches(graph, context, scope_overrides.0.keys())?;
         let refusal = |layer: &Layer| {
             let run = params.as_ref()?.pattern?.run;
             (masks::run_axis_length(layer) % run != 0).then_some(Reason::UnevenRuns(run))

@@ -1,6 +1,6 @@
 //! The sections of the three sparsity algorithms.
 
-use crate::algorithms::scopes::Scopes;
+use crate::algorithms::scopes::{ScopeOverrides, Scopes};
 use crate::algorithms::training::{Curve, Schedule, ScheduleKeys, ScheduleLevels};
 use crate::error::first_fault;
 use crate::plan::TrainingLength;
@@ -30,6 +30,14 @@ pub(crate) struct Options {
     pub(super) compression_lr_multiplier: Option<f64>,
     pub(super) ignored_scopes: Scopes,
     pub(super) target_scopes: Scopes,
+    #[serde(skip_serializing_if = "ScopeOverrides::is_empty")]
+    pub(super) scope_overrides: ScopeOverrides<Override>,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Override {
+    pub sparsity_target: f64,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -98,7 +106,9 @@ impl Options {
             );
         }
         if method == SparsityMethod::Constant {
-            let is_bare = self.params.is_none() && self.sparsity_init.is_none();
+            let is_bare = self.params.is_none()
+                && self.sparsity_init.is_none()
+                && self.scope_overrides.is_empty();
             return is_bare.then_some(()).ok_or("`const_sparsity` takes only scopes".to_owned());
         }
         let initial = *self.sparsity_init.get_or_insert(0.0);
@@ -130,7 +140,8 @@ impl Options {
             .or(of_pattern)
             .unwrap_or(DEFAULT_TARGET);
         params.sparsity_target = Some(target);
-        let mut levels = multistep.into_iter().flatten().chain([initial, target]);
+        let overridden = self.scope_overrides.0.values().map(|changes| changes.sparsity_target);
+        let mut levels = multistep.into_iter().flatten().chain([initial, target]).chain(overridden);
         let faults = [
             (
                 levels.any(|level| !(0.0..1.0).contains(&level)),
@@ -139,6 +150,13 @@ impl Options {
             (
                 of_pattern.is_some_and(|level| (level - target).abs() > 1e-3),
                 "`pattern` already sets the target",
+            ),
+            (
+                !self.scope_overrides.is_empty()
+                    && (method != SparsityMethod::Magnitude
+                        || params.pattern.is_some()
+                        || target == 0.0),
+                "`scope_overrides` is for `magnitude_sparsity` with no `pattern`, and a `sparsity_target` above 0",
             ),
             (
                 params.pattern.is_some() && params.block_size.is_some(),

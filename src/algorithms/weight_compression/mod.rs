@@ -6,6 +6,7 @@ mod split;
 
 pub use interface::{LayerInfo, WeightCompression};
 pub(super) use registration::read;
+pub(super) use split::refusal as why_unsplittable;
 
 use super::Algorithm;
 use super::selection::Selection;
@@ -34,8 +35,10 @@ impl Host {
     }
 
     fn select(&self, graph: &Graph, context: &Context) -> Result<Selection> {
-        let Configured { options, method, .. } = &self.configured;
+        let Configured { options, overrides, .. } = &self.configured;
+        super::scopes::require_matches(graph, context, overrides.0.keys())?;
         let refusal = |layer: &Layer| {
+            let method = self.configured.method_for(&graph.node(layer.node).name);
             let weight = graph.weight(layer.weight);
             if !weight.encoding.is_dense() || weight.zeros.holds() || weight.clusters.holds() {
                 return Some(Reason::AlreadyCompressed);
@@ -53,9 +56,9 @@ impl Host {
         statistics: Option<&LayerStatistics>,
         context: &Context,
     ) -> Result<()> {
-        let method = &self.configured.method;
         let weight = graph.weight(layer.weight).encoding.decode()?;
         let name = &graph.node(layer.node).name;
+        let method = self.configured.method_for(name);
         let outcome = format!("`{}` goes by its weight alone", self.configured.algorithm);
         let covariance = statistics.map(|statistics| statistics.whole_covariance(name, &outcome));
         let covariance = covariance.transpose()?.flatten();
@@ -77,13 +80,14 @@ impl Host {
     }
 
     fn project(&self, info: &LayerInfo, tensors: &[Tensor]) -> Result<Tensor> {
-        let weight = self.configured.method.project(info, tensors)?;
+        let weight = self.configured.method_for(&info.name).project(info, tensors)?;
         self.require_weight(info, &weight, "project")?;
         Ok(weight.f_reshape(info.shape())?)
     }
 
     fn store(&self, info: &LayerInfo, tensors: &[Tensor]) -> Result<Encoding> {
-        let Configured { algorithm, method, .. } = &self.configured;
+        let algorithm = &self.configured.algorithm;
+        let method = self.configured.method_for(&info.name);
         let copy =
             |tensor: &Tensor| Ok(Fragment::from(&fresh_copy(&tensor.f_detach()?, Device::Cpu)?));
         let stored: Vec<Fragment> =

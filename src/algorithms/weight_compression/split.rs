@@ -8,7 +8,7 @@ use crate::plan::Reason;
 use crate::weights::Encoding;
 use tch::Tensor;
 
-pub(super) fn refusal(graph: &Graph, layer: &Layer) -> Option<Reason> {
+pub(in crate::algorithms) fn refusal(graph: &Graph, layer: &Layer) -> Option<Reason> {
     let is_alike = |reader: &InPort| {
         graph
             .layer(reader.node)

@@ -5,10 +5,10 @@ mod options;
 mod registration;
 mod scheme;
 
-use options::Options;
+pub(super) use options::Options;
 
 use super::equalization::{Equalizer, RoundedLayer};
-use super::quantization::{Rounding, Symmetry};
+use super::quantization::Rounding;
 use super::selection::{Selection, spared_weights};
 use super::{Algorithm, input_scaling, outliers, stacked_weights};
 use crate::calibration::rounding::{self, filter_slices, mean_error};
@@ -26,6 +26,7 @@ use scheme::Scheme;
 use tch::Tensor;
 
 const NAME: &str = "weight_quantization";
+const SCALE_BITS: u32 = 16;
 /// Activation-aware scaling tries these powers of each input's variance.
 const SCALING_POWERS: [f64; 3] = [0.125, 0.25, 0.375];
 /// It adds a multiplication, so it must cut the error by this factor.
@@ -70,10 +71,19 @@ impl WeightQuantization {
     }
 
     fn quantizer(&self, graph: &Graph, layer: &Layer, will_train: bool) -> Quantizer {
-        let Options { bits, group_size, mode, .. } = &self.options;
+        let overridden = self.options.scope_overrides.of_layer(graph, layer);
+        self.quantizer_of(
+            graph,
+            layer,
+            overridden.map_or(self.options.bits, |changes| changes.bits),
+            will_train,
+        )
+    }
+
+    fn quantizer_of(&self, graph: &Graph, layer: &Layer, bits: u32, will_train: bool) -> Quantizer {
         let length = row_length(layer);
-        let group_size = group_size.filter(|size| *size != options::WHOLE_FILTER).unwrap_or(length);
-        let scheme = Scheme { bits: *bits, group_size, mode: mode.unwrap_or(Symmetry::Symmetric) };
+        let scheme = self.options.scheme(bits, length);
+        let group_size = scheme.group_size;
         let mut users =
             graph.weight_readers(layer.weight).iter().map(|reader| graph.layer(reader.node));
         let takes_groups = match layer.is_other() {
@@ -90,7 +100,7 @@ impl WeightQuantization {
         } else if graph.weight(layer.weight).clusters.holds() {
             Some(Reason::HasClusters)
         } else {
-            (length % group_size != 0 && !can_pad || *bits <= 4 && group_size % 2 == 1)
+            (length % group_size != 0 && !can_pad || bits <= 4 && group_size % 2 == 1)
                 .then_some(Reason::UnevenGroups(length))
         };
         exception.map_or(Quantizer { scheme, exception: None, grid: None }, |reason| {
@@ -121,7 +131,9 @@ impl WeightQuantization {
     /// Gives 8 bits to the layers whose error counts most for their size, up to their share.
     fn widen_sensitive(&mut self, graph: &Graph, context: &Context) -> Result<()> {
         let all = self.selection.layers.iter().zip(&mut self.quantizers);
-        let narrow: Vec<_> = all.filter(|(_, quantizer)| quantizer.scheme.bits <= 4).collect();
+        let is_open = |layer: &Layer| self.options.scope_overrides.of_layer(graph, layer).is_none();
+        let narrow: Vec<_> =
+            all.filter(|(layer, quantizer)| quantizer.scheme.bits <= 4 && is_open(layer)).collect();
         let trials: Vec<_> =
             narrow.iter().map(|(layer, quantizer)| (*layer, quantizer.scheme)).collect();
         let errors = errors::measure(graph, context, &trials, self.options.num_init_samples)?;
@@ -141,6 +153,24 @@ impl WeightQuantization {
         }
         Ok(())
     }
+}
+
+/// Some `rows` of the layer's weight in this many bits, and the bits that each weight then takes with
+/// its group's scale and zero point. Nothing if the layer cannot have that width.
+pub(super) fn nearest(
+    options: &Options,
+    graph: &Graph,
+    layer: &Layer,
+    bits: u32,
+    [rows, importance]: [&Tensor; 2],
+) -> Result<Option<(Tensor, f64)>> {
+    let Quantizer { scheme, exception: None, .. } =
+        WeightQuantization::new(options.clone()).quantizer_of(graph, layer, bits, false)
+    else {
+        return Ok(None);
+    };
+    let stored = f64::from(bits) + f64::from(SCALE_BITS + bits) / scheme.group_size as f64;
+    Ok(Some((scheme.fit(rows, Some(importance))?.round(rows)?, stored)))
 }
 
 /// Rounds one weight, and returns its grid.
@@ -241,6 +271,7 @@ impl Algorithm for WeightQuantization {
 
     fn place(&mut self, graph: &Graph, context: &Context) -> Result<()> {
         let scopes = [&self.options.ignored_scopes, &self.options.target_scopes];
+        super::scopes::require_matches(graph, context, self.options.scope_overrides.0.keys())?;
         let spared = spared_weights(graph, context);
         let refusal = |layer: &Layer| {
             if spared.contains(&layer.weight) {

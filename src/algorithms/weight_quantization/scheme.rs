@@ -58,7 +58,7 @@ impl Scheme {
     }
 
     /// The grid with the least squared error in `rows`, each element's weighted by `importance`.
-    fn fit(self, rows: &Tensor, importance: Option<&Tensor>) -> Result<Grid> {
+    pub fn fit(self, rows: &Tensor, importance: Option<&Tensor>) -> Result<Grid> {
         let [least, most] = self.extremes(rows)?;
         let mut best = self.spanning(&least, &most)?;
         if self.bits == 8 {

@@ -16,7 +16,7 @@ pub(in crate::algorithms::pruning) struct Cluster {
     pub consumers: Vec<(usize, usize)>,
     pub norms: Vec<NodeId>,
     /// Equal sets of positions in `channels` that must lose equally many, so that the groups of
-    /// grouped convolutions stay equal.
+    /// grouped convolutions and of GroupNorms stay equal.
     pub groups: Vec<Vec<usize>>,
     /// Why no channel can go, if so.
     pub blocked: Option<String>,
@@ -38,6 +38,13 @@ impl Cluster {
     }
 }
 
+/// Channels that a node takes in equal groups.
+pub(super) struct Grouping {
+    pub node: NodeId,
+    pub channels: Vec<Channel>,
+    pub groups: usize,
+}
+
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 enum Occurrence {
     Output(usize),
@@ -52,6 +59,7 @@ pub(super) fn gather(
     graph: &Graph,
     layers: &[TrackedLayer],
     pieces: &[Vec<Channel>],
+    group_norms: &[Grouping],
     edits: &[Edit],
     reasons: &HashMap<Channel, Rc<str>>,
     channel_multiple: usize,
@@ -102,7 +110,7 @@ pub(super) fn gather(
             }
         }
         if cluster.blocked.is_none() {
-            cluster.blocked = divide_into_groups(graph, &mut cluster, layers)
+            cluster.blocked = divide_into_groups(graph, &mut cluster, layers, group_norms)
                 .and_then(|()| has_room(&cluster))
                 .err();
         }
@@ -115,15 +123,21 @@ fn divide_into_groups(
     graph: &Graph,
     cluster: &mut Cluster,
     layers: &[TrackedLayer],
+    group_norms: &[Grouping],
 ) -> Result<(), String> {
     let position: HashMap<Channel, usize> = cluster.channels.iter().copied().zip(0..).collect();
     let outputs = cluster.producers.iter().map(|(at, _)| (&layers[*at], &layers[*at].outputs));
     let inputs = cluster.consumers.iter().map(|(at, _)| (&layers[*at], &layers[*at].inputs));
     let mut memberships = vec![Vec::new(); position.len()];
-    for (tracked, channels) in
-        outputs.chain(inputs).filter(|(t, _)| t.is_consumer() && t.layer.groups() > 1)
-    {
-        let mut shares = vec![0; tracked.layer.groups() as usize];
+    let of_layers = outputs.chain(inputs).filter(|(tracked, _)| tracked.is_consumer());
+    let of_layers =
+        of_layers.map(|(t, channels)| (t.layer.node, channels, t.layer.groups() as usize));
+    let of_norms = group_norms
+        .iter()
+        .filter(|norm| norm.channels.iter().any(|channel| position.contains_key(channel)));
+    let of_norms = of_norms.map(|norm| (norm.node, &norm.channels, norm.groups));
+    for (node, channels, groups) in of_layers.chain(of_norms).filter(|(.., groups)| *groups > 1) {
+        let mut shares = vec![0; groups];
         for (group, members) in channels.chunks(channels.len() / shares.len()).enumerate() {
             for at in members.iter().filter_map(|channel| position.get(channel)) {
                 memberships[*at].push(group);
@@ -140,7 +154,7 @@ fn divide_into_groups(
         if !is_even || cluster.groups.iter().any(|group| group.len() != cluster.groups[0].len()) {
             return Err(format!(
                 "{} has them spread unevenly over its groups",
-                graph.node(tracked.layer.node).label()
+                graph.node(node).label()
             ));
         }
     }

@@ -25,6 +25,10 @@ impl DryRun<'_> {
         if let Some(reason) = self.why_spared(&layer) {
             self.channels.block(&tracked.outputs, format!("{}: {reason}", graph.node(id).label()));
         }
+        if let Some(columns) = self.embeddings.get(&layer.weight).cloned() {
+            self.channels.tie(&columns, &tracked.inputs);
+            self.block(&tracked.outputs, id, "shares its weight with an embedding");
+        }
         if !tracked.is_consumer() {
             self.depthwise(&tracked)?;
         }
@@ -66,9 +70,12 @@ impl DryRun<'_> {
         let is_alike = |reader: &InPort| {
             let other = graph.layer(reader.node).filter(|other| other.weight_port() == *reader);
             let is_tracked = graph.block_of(reader.node) == self.body;
+            let is_tied = |other: &Layer| {
+                other.kind == Kind::Embedding && self.embeddings.contains_key(&layer.weight)
+            };
             is_tracked
                 && other.is_some_and(|other| {
-                    (other.kind, other.groups()) == (layer.kind, layer.groups())
+                    (other.kind, other.groups()) == (layer.kind, layer.groups()) || is_tied(&other)
                 })
         };
         let is_own =

@@ -7,14 +7,16 @@
 mod channels;
 mod clusters;
 mod layers;
+mod norms;
 mod operators;
 mod shapes;
 mod sizes;
+mod sources;
 
 pub(super) use clusters::Cluster;
 
 use super::Options;
-use crate::graph::{BlockId, Graph, InPort, Layer, NodeId, Operand, OutPort};
+use crate::graph::{BlockId, Graph, InPort, Layer, NodeId, Operand, OutPort, WeightId};
 use crate::ops::{Kind, SizeQuery};
 use channels::Channels;
 use std::collections::{HashMap, HashSet};
@@ -116,6 +118,9 @@ struct DryRun<'a> {
     /// Pieces of tensors, which keep their widths round just as layers do.
     pieces: Vec<Vec<Channel>>,
     size_readers: Vec<(NodeId, SizeQuery)>,
+    group_norms: Vec<clusters::Grouping>,
+    /// The columns of each embedding's weight.
+    embeddings: HashMap<WeightId, Vec<Channel>>,
 }
 
 /// Layers that lose channels keep a multiple of `channel_multiple`.
@@ -137,6 +142,8 @@ pub(super) fn analyse(
         edits: Vec::new(),
         pieces: Vec::new(),
         size_readers: Vec::new(),
+        group_norms: Vec::new(),
+        embeddings: HashMap::new(),
     };
     for id in graph.nodes_in(body) {
         if let Err(stop) = run.visit(id) {
@@ -202,13 +209,17 @@ impl DryRun<'_> {
             self.layers.iter_mut().flat_map(|layer| [&mut layer.inputs, &mut layer.outputs]);
         let edits = self.edits.iter_mut().flat_map(|edit| [&mut edit.channels, &mut edit.counted]);
         let tracks = self.tracks.values_mut().map(|track| &mut track.channels);
-        for channel in layers.chain(edits).chain(tracks).chain(&mut self.pieces).flatten() {
+        let norms = self.group_norms.iter_mut().map(|norm| &mut norm.channels);
+        for channel in
+            layers.chain(edits).chain(tracks).chain(norms).chain(&mut self.pieces).flatten()
+        {
             *channel = representatives[*channel];
         }
         let clusters = clusters::gather(
             self.graph,
             &self.layers,
             &self.pieces,
+            &self.group_norms,
             &self.edits,
             &reasons,
             channel_multiple,

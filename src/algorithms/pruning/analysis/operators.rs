@@ -1,11 +1,12 @@
 //! What each kind of operator does with channels, and the rules for those that compute.
 
+use super::norms::is_channel_mean;
 use super::{Change, DryRun, Stop, Track};
 use crate::graph::{InPort, Node, NodeId, Operand, OutPort};
 use crate::libtorch::Literal;
 use crate::ops::{ChannelFlow, Kind};
 
-const MIXES: Stop = "mixes values across channels";
+pub(super) const MIXES: Stop = "mixes values across channels";
 pub(super) const COMPUTED: Stop = "computes its axes or sizes as it runs";
 
 impl DryRun<'_> {
@@ -18,6 +19,9 @@ impl DryRun<'_> {
             ChannelFlow::Elementwise => return self.elementwise(id),
             ChannelFlow::Concat => return self.concat(id),
             ChannelFlow::Batched => return self.heads(id),
+            ChannelFlow::Embedding if self.options.params.prune_through_norms => {
+                return self.embedding(id);
+            }
             ChannelFlow::Container
                 if graph.sole_reader(id).and_then(|reader| graph.concat_list(reader.node))
                     == Some(id) =>
@@ -77,6 +81,11 @@ impl DryRun<'_> {
             ChannelFlow::AlongAxis => {
                 (axis_argument(node, "dim", rank)? != axis).then_some(axis).ok_or(MIXES)?
             }
+            ChannelFlow::LayerNorm => self.layer_norm(id, &track, rank)?,
+            ChannelFlow::GroupNorm => self.group_norm(id, &track)?,
+            ChannelFlow::Reduce if is_channel_mean(node, axis, rank) => {
+                return self.require_norms();
+            }
             ChannelFlow::Reduce => reduced_axis(node, axis, rank)?,
             ChannelFlow::Mixes => return Err(MIXES),
             _ => return Err("is not known to keep channels apart"),
@@ -126,6 +135,7 @@ impl DryRun<'_> {
                 (None, Some(axis)) if self.is_stored(input) => {
                     self.edit(port, &track.channels, Change::Select { axis })
                 }
+                (None, Some(axis)) if self.cuts_source(input, axis, &track.channels) => {}
                 (None, Some(_)) => {
                     return Err("ties them to a tensor whose channels cannot be removed");
                 }
@@ -157,7 +167,7 @@ impl DryRun<'_> {
         Ok(track.axis)
     }
 
-    fn is_stored(&self, operand: &Operand) -> bool {
+    pub(super) fn is_stored(&self, operand: &Operand) -> bool {
         let weight = operand.weight().map(|id| self.graph.weight(id));
         weight.is_some_and(|weight| !weight.pinned && weight.encoding.as_integer().is_none())
     }

@@ -23,7 +23,13 @@ impl DryRun<'_> {
             let shape = self.shape(item)?;
             let of_item = match self.track(item) {
                 Some(track) if track.axis == axis => track.channels,
-                None if shape.len() == rank => self.fixed_channels(shape[axis], id),
+                None if shape.len() == rank => {
+                    let channels = self.channels.fresh(shape[axis] as usize);
+                    match !joins_channels && self.cuts_source(item, axis, &channels) {
+                        true => channels,
+                        false => self.fixed_channels(shape[axis], id),
+                    }
+                }
                 _ => return Err("combines channels that lie along different axes"),
             };
             if joins_channels || channels.is_empty() {

@@ -11,7 +11,7 @@ use std::collections::BTreeSet;
 use tch::{Kind, Tensor};
 
 /// A backward pass costs two forward ones, and gradients settle on fewer samples than covariances.
-const MAX_SAMPLES: usize = 64;
+pub(super) const MAX_SAMPLES: usize = 64;
 const MAX_ROWS: i64 = 4096;
 /// A channel's own measurement is noisy, so it may differ from its layer's by only this factor.
 const MAX_SPREAD: f64 = 2.0;

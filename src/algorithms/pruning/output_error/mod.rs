@@ -4,8 +4,8 @@
 //! times the effect that the channel has on the model's output through that consumer. This is the
 //! optimal brain surgeon's saliency, with one row and column per channel.
 
+mod check;
 mod effect;
-
 mod reading;
 
 use super::analysis::{Analysis, Cluster};
@@ -19,36 +19,51 @@ use tch::{Kind, Tensor};
 /// Wide clusters lose several channels between two updates, to stay within this many.
 const MAX_UPDATES: usize = 96;
 
+/// With `checks`, each cluster's costs are scaled to the errors of real removals, on other samples.
 pub(super) fn rank(
     graph: &Graph,
     analysis: &Analysis,
     context: &Context,
     feed: &Feed,
     samples: usize,
+    checks: bool,
 ) -> Result<Vec<Ranking>> {
     let clusters: Vec<_> = analysis
         .clusters
         .iter()
         .map(|cluster| (&cluster.channels, cluster.blocked.is_some()))
         .collect();
-    context
-        .measured_on(graph)?
-        .get_or_measure(&(clusters, samples), || measure(graph, analysis, context, feed, samples))
+    context.measured_on(graph)?.get_or_measure(&(clusters, samples, checks), || {
+        let parts = checks.then(|| check::split(graph, analysis, context, feed)).flatten();
+        let feed = parts.as_ref().map_or(feed, |[measured, _]| measured);
+        let readings = reading::measure(graph, analysis, context, feed, samples)?;
+        let effects = effect::measure(graph, &readings, context, feed, samples)?;
+        let mut rankings = order(analysis, context, &readings, effects)?;
+        if checks {
+            // From here on, costs are for one sample.
+            let count = feed.sample_count().min(samples).min(effect::MAX_SAMPLES) as f64;
+            rankings
+                .iter_mut()
+                .flat_map(|ranking| &mut ranking.costs)
+                .for_each(|cost| *cost /= count);
+        }
+        if let Some([_, checked]) = &parts {
+            check::correct(graph, analysis, context, checked, &readings, &mut rankings)?;
+        }
+        Ok(rankings)
+    })
 }
 
-fn measure(
-    graph: &Graph,
+fn order(
     analysis: &Analysis,
     context: &Context,
-    feed: &Feed,
-    samples: usize,
+    readings: &[reading::ConsumerInput],
+    effects: Vec<Tensor>,
 ) -> Result<Vec<Ranking>> {
-    let readings = reading::measure(graph, analysis, context, feed, samples)?;
-    let effects = effect::measure(graph, &readings, context, feed, samples)?;
     let mut consumers: Vec<Vec<Consumer>> = analysis.clusters.iter().map(|_| Vec::new()).collect();
-    for (reading, effect) in readings.into_iter().zip(effects) {
+    for (reading, effect) in readings.iter().zip(effects) {
         consumers[reading.cluster].push(Consumer {
-            precision: reading.precision,
+            precision: reading.precision.f_alias_copy()?,
             effect,
             is_reached: reading.is_reached,
         });

@@ -61,6 +61,18 @@ impl<'a> Columns<'a> {
         Ok(picked.f_movedim(axis, -1)?.f_reshape([samples, positions, self.count()])?)
     }
 
+    /// `tensor` less `picked`, which is shaped as [`Self::pick`] gives it.
+    fn subtract(&self, tensor: &Tensor, picked: &Tensor) -> Result<Tensor> {
+        let axis = self.layer.channel_axis(tensor.dim());
+        let positions = self.positions.f_flatten(0, -1)?;
+        let mut shape = tensor.size();
+        shape.remove(axis);
+        shape.push(positions.size()[0]);
+        let change = picked.f_neg()?.f_reshape(shape)?;
+        let moved = tensor.f_movedim(axis as i64, -1)?.f_index_add(-1, &positions, &change)?;
+        Ok(moved.f_movedim(-1, axis as i64)?)
+    }
+
     /// The group of the layer that reads each position.
     pub fn groups(&self) -> Result<Tensor> {
         Ok(self
@@ -103,6 +115,32 @@ impl<'a> ConsumerInput<'a> {
             mean: statistics.input_mean()?,
             deviations,
             precision,
+        })
+    }
+
+    /// A hook that puts what the other channels predict in the place of the `gone` ones.
+    pub fn predicting(
+        &self,
+        gone: &[usize],
+    ) -> Result<impl Fn(&Tensor) -> Result<Tensor> + use<'_, 'a>> {
+        let gone: Vec<i64> = gone.iter().map(|at| *at as i64).collect();
+        let gone = Tensor::f_from_slice(&gone)?.f_to_device(self.precision.device())?;
+        let rows = self.precision.f_index_select(0, &gone)?;
+        let residuals =
+            Tensor::f_linalg_solve(&rows.f_index_select(1, &gone)?, &rows, true)?.f_tr()?;
+        // It takes the channels as they come, and gives the errors in the same units.
+        let residuals = residuals
+            .f_div(&self.deviations.f_unsqueeze(1)?)?
+            .f_mul(&self.deviations.f_index_select(0, &gone)?)?;
+        let lost = Columns {
+            layer: self.columns.layer,
+            positions: self.columns.positions.f_index_select(1, &gone)?,
+        };
+        Ok(move |input: &Tensor| {
+            lost.subtract(
+                input,
+                &self.columns.pick(input)?.f_sub(&self.mean)?.f_matmul(&residuals)?,
+            )
         })
     }
 
