@@ -50,6 +50,9 @@ pub enum Error {
     /// No compressed model is within the accuracy budget.
     #[error("the accuracy budget cannot be met: {0}")]
     Budget(String),
+    /// No compressed model is as small or as fast as was asked.
+    #[error("{0}")]
+    Target(String),
     /// A fault in tchpress itself.
     #[error("internal error, please report it: {0}")]
     Internal(String),

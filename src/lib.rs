@@ -20,6 +20,7 @@
 #![warn(missing_docs)]
 
 mod algorithms;
+mod auto;
 mod calibration;
 mod candidate;
 mod cli;

@@ -34,7 +34,7 @@ const ROOMS: [&str; 28] = [
     "evaluation",
     "prepared",
     "candidate",
-    "report training",
+    "auto report training",
     "session",
     "views sweep",
     "cli",

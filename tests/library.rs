@@ -132,3 +132,24 @@ fn a_wrong_call_is_an_error() {
             .starts_with("FashionNet/Sequential[stem]/Conv2d[0]/conv2d_0: ")
     );
 }
+
+#[test]
+fn a_search_meets_a_size_and_gives_its_config() {
+    let model = model();
+    let compressed = int8(&model).target_size_ratio(0.2).build().unwrap().finish().unwrap();
+    assert!((0.17..=0.2).contains(&compressed.summary().size_ratio()));
+
+    let config: Config = compressed.config().to_json().parse().unwrap();
+    let samples = Dataset::from_tensors([("x", validation("x").narrow(0, 400, 32))]).unwrap();
+    let again = Session::builder(&model, &config).calibration(samples).build().unwrap();
+    let again = again.finish().unwrap();
+    let x = [validation("x").narrow(0, 0, 8)];
+    assert_eq!(load(&again).forward_ts(&x).unwrap(), load(&compressed).forward_ts(&x).unwrap());
+    assert_eq!(again.summary().size_ratio(), compressed.summary().size_ratio());
+}
+
+#[test]
+fn a_target_out_of_reach_is_its_own_error() {
+    let error = int8(&model()).target_bytes(100).build().unwrap_err();
+    assert!(matches!(&error, tchpress::Error::Target(text) if text.contains("nearest")), "{error}");
+}

@@ -38,7 +38,18 @@ fn is_answered(reader: &str, bytes: &[u8]) -> Result<(), TestCaseError> {
 
 #[rstest]
 fn damaged_bytes_get_an_answer(
-    #[values("config", "safetensors", "npy", "npz", "image", "csv", "tsv", "jsonl", "archive")]
+    #[values(
+        "config",
+        "costs",
+        "safetensors",
+        "npy",
+        "npz",
+        "image",
+        "csv",
+        "tsv",
+        "jsonl",
+        "archive"
+    )]
     reader: &str,
 ) {
     let seeds = seeds(reader);
@@ -78,7 +89,7 @@ fn pointers(json: &Value, path: &str) -> Vec<String> {
 }
 
 #[rstest]
-fn wrong_values_get_an_answer(#[values("config", "pt2", "graph")] reader: &str) {
+fn wrong_values_get_an_answer(#[values("config", "costs", "pt2", "graph")] reader: &str) {
     let seed = seeds(reader).remove(0);
     readers::read(reader, &seed).unwrap();
     let whole: Value = serde_json::from_slice(&seed).unwrap();

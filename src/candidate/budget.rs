@@ -56,12 +56,7 @@ impl Candidate {
 
     fn trial(&self, mut graph: Graph, restored: Vec<String>, max_drop: f64) -> Result<Trial> {
         let evaluation = self.export_and_score(&mut graph)?;
-        let drop = evaluation.metric.as_ref().and_then(|score| score.drop());
-        let drop = drop.ok_or_else(|| {
-            Error::Data("no metric fits the validation data; choose one with --metric".to_owned())
-        })?;
-        // NaN is past any budget, in whichever output it turns up.
-        let drop = if evaluation.non_finite_output().is_some() { f64::INFINITY } else { drop };
+        let drop = evaluation.points_lost()?;
         tracing::info!(
             "with {} layers restored, {} drops by {drop:.2} points",
             restored.len(),

@@ -25,10 +25,14 @@ pub(crate) struct Exportable {
 impl Candidate {
     /// Simplifies a stripped graph, writes it, and scores the file.
     pub(super) fn export_and_score(&self, graph: &mut Graph) -> Result<Evaluation> {
+        self.prepared.score(&self.write(graph)?.file.load(self.export_device())?)
+    }
+
+    /// Simplifies a stripped graph and writes it, without verifying the file.
+    pub fn write(&self, graph: &mut Graph) -> Result<Artifact> {
         self.simplify(graph)?;
         self.halve_weights(graph)?;
-        let file = self.export(&self.exportable(graph)?)?.file;
-        self.prepared.score(&file.load(self.export_device())?)
+        self.export(&self.exportable(graph)?)
     }
 
     /// Removes from a stripped graph what only training needs.

@@ -46,6 +46,9 @@ impl Candidate {
     /// `first` is the bad evaluation of its file. Nothing if no repair within the limits betters the
     /// verdict, as each costs speed or size.
     pub fn repair(&self, first: &Evaluation, limits: RepairLimits) -> Result<Option<Repaired>> {
+        if limits.max_size == 0.0 && limits.max_flops == 0.0 {
+            return Ok(None);
+        }
         let precise = self.before_rounding()?;
         let restorer = Restorer { rounded: &self.stripped()?, precise: &precise };
         let harm = restorer.harm(&self.context(), self.prepared.feeds.example()?)?;

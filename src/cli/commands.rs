@@ -42,20 +42,25 @@ pub fn run(command: Command, ranks: Ranks, terminal: &Terminal) -> Result<String
 }
 
 fn compress(flags: &Compress, ranks: Ranks, terminal: &Terminal) -> Result<String> {
-    let Compress { plan, work, out, .. } = flags;
+    let Compress { plan, work, out, targets, .. } = flags;
     crate::libtorch::keep_spare_memory();
+    let config = plan.config()?;
+    let config_path = targets.config_path(&config, out)?;
     if ranks.is_first() {
         let inputs =
             [&plan.config, &plan.inputs.data, &flags.val, &work.train].into_iter().flatten();
         paths::check_outputs(
-            [out].into_iter().chain(&flags.report),
+            [out].into_iter().chain(&flags.report).chain(&config_path).chain(&targets.costs),
             inputs.chain([&flags.model]).chain(work.run.files()),
         )?;
     }
-    let config = plan.config()?;
     let model = work.load(&flags.model)?;
     let session = work
-        .add_data(work.builder(&model, &config, terminal), &plan.inputs, flags.val.as_ref())?
+        .add_data(
+            targets.add_to(work.builder(&model, &config, terminal)),
+            &plan.inputs,
+            flags.val.as_ref(),
+        )?
         // The system's own folder may be small, or lie in memory.
         .with(ranks.is_first().then(|| Scratch::Beside(out.clone())), SessionBuilder::scratch)
         .export(plan.export)
@@ -71,9 +76,17 @@ fn compress(flags: &Compress, ranks: Ranks, terminal: &Terminal) -> Result<Strin
     }
     // The model goes last, so that a failed run never replaces an earlier one.
     flags.report.iter().try_for_each(|path| compressed.summary().save(path))?;
+    let mut of_config = String::new();
+    if let Some(path) = &config_path {
+        write_atomically(path, format!("{:#}\n", compressed.config().source()).as_bytes())?;
+        of_config = format!(
+            "Wrote {}, which gives the same model with --config and no target.\n",
+            shown(path)
+        );
+    }
     compressed.save(out)?;
     let summary = compressed.summary();
-    Ok(format!("{summary}\n\nWrote {}, with {}", shown(out), summary.usage(out)))
+    Ok(format!("{summary}\n\n{of_config}Wrote {}, with {}", shown(out), summary.usage(out)))
 }
 
 fn require_good(verdict: &Verdict, consequence: &str) -> Result<()> {

@@ -1,5 +1,6 @@
 //! The command line.
 
+use crate::auto::SizeTarget;
 use crate::views::ReportFormat;
 use crate::{Dataset, Export, Metric};
 use bytesize::ByteSize;
@@ -70,6 +71,28 @@ pub struct Compress {
     pub strict: bool,
     #[command(flatten)]
     pub work: WorkFlags,
+    #[command(flatten)]
+    pub targets: TargetFlags,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Targets")]
+pub struct TargetFlags {
+    /// Search for the most accurate model of at most this size, such as 12% or 20MB
+    #[arg(long, value_name = "SIZE", value_parser = size_target)]
+    pub target_size: Option<SizeTarget>,
+    /// Search for the most accurate model that is this many times as fast as the original
+    #[arg(long, value_name = "TIMES", value_parser = speedup)]
+    pub target_speedup: Option<f64>,
+    /// The batch size that a search times [default: 1]
+    #[arg(long, value_name = "N", value_parser = positive())]
+    pub target_batch: Option<usize>,
+    /// Save a search's timings here, and reuse those that are there
+    #[arg(long, value_name = "FILE")]
+    pub costs: Option<PathBuf>,
+    /// Where a search writes the config that it chose [default: beside OUT, as .config.json]
+    #[arg(long, value_name = "FILE")]
+    pub save_config: Option<PathBuf>,
 }
 
 #[derive(Args)]
@@ -103,7 +126,7 @@ pub struct WorkFlags {
     /// How long to train [default: the config's, or 3]
     #[arg(long, value_name = "N", value_parser = positive(), requires = "train")]
     pub epochs: Option<usize>,
-    /// Give layers their precision back until the result loses at most this much of the metric
+    /// Lose at most this much of the metric: layers get their precision back, or `auto` stops there
     #[arg(long, value_name = "POINTS", requires = "val", allow_negative_numbers = true)]
     pub max_drop: Option<f64>,
     #[command(flatten)]
@@ -294,6 +317,26 @@ fn size(text: &str) -> Result<u64, &'static str> {
     let has_unit = text.trim_end().ends_with(char::is_alphabetic);
     let size = text.parse::<ByteSize>().ok().filter(|_| has_unit);
     size.map(|size| size.as_u64()).ok_or("give a size with its unit, such as 500MB or 2GiB")
+}
+
+fn size_target(text: &str) -> Result<SizeTarget, &'static str> {
+    let target = match text.trim().strip_suffix('%') {
+        Some(number) => {
+            let percent = number.trim().parse::<f64>().ok();
+            percent
+                .filter(|percent| *percent > 0.0 && percent.is_finite())
+                .map(|percent| SizeTarget::Ratio(percent / 100.0))
+        }
+        None => size(text).ok().filter(|bytes| *bytes > 0).map(SizeTarget::Bytes),
+    };
+    target.ok_or("give a share of the original such as 12%, or a size with its unit such as 20MB")
+}
+
+fn speedup(text: &str) -> Result<f64, &'static str> {
+    let times = text.trim().trim_end_matches(['x', 'X']).parse::<f64>().ok();
+    times
+        .filter(|times| *times > 0.0 && times.is_finite())
+        .ok_or("give a number above 0, such as 4 or 2.5")
 }
 
 fn device(text: &str) -> Result<Device, String> {

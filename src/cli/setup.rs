@@ -1,9 +1,10 @@
 //! From flags to models, data and builders.
 
-use super::flags::{InputFlags, PlanFlags, ReadingFlags, RunFlags, WorkFlags};
+use super::flags::{InputFlags, PlanFlags, ReadingFlags, RunFlags, TargetFlags, WorkFlags};
 use super::terminal::Terminal;
+use crate::auto::SizeTarget;
 use crate::model::FORWARD;
-use crate::{Config, DataOptions, Dataset, Model, Result, Session, SessionBuilder};
+use crate::{Config, DataOptions, Dataset, Error, Model, Result, Session, SessionBuilder};
 use serde_json::{Value as Json, json};
 use std::path::{Path, PathBuf};
 use tch::IValue;
@@ -76,6 +77,33 @@ impl WorkFlags {
             "--state": (!self.run.state.is_empty()).then_some(&self.run.state),
             "--start-token": (!self.run.start_token.is_empty()).then_some(&self.run.start_token),
         })
+    }
+}
+
+impl TargetFlags {
+    pub fn add_to<'a>(&self, builder: SessionBuilder<'a>) -> SessionBuilder<'a> {
+        builder
+            .with(self.target_size, |builder, size| match size {
+                SizeTarget::Bytes(bytes) => builder.target_bytes(bytes),
+                SizeTarget::Ratio(ratio) => builder.target_size_ratio(ratio),
+            })
+            .with(self.target_speedup, SessionBuilder::target_speedup)
+            .with(self.target_batch, SessionBuilder::target_batch)
+            .with(&self.costs, SessionBuilder::costs)
+    }
+
+    /// Where the chosen config goes, if there is a search.
+    pub fn config_path(&self, config: &Config, out: &Path) -> Result<Option<PathBuf>> {
+        let searches = self.target_size.is_some()
+            || self.target_speedup.is_some()
+            || config.search().is_some();
+        if !searches && self.save_config.is_some() {
+            return Err(Error::Config(
+                "--save-config is for a search: give a target, or --recipe auto".to_owned(),
+            ));
+        }
+        Ok(searches
+            .then(|| self.save_config.clone().unwrap_or_else(|| out.with_extension("config.json"))))
     }
 }
 

@@ -3,10 +3,12 @@
 mod input_info;
 mod recipes;
 mod repair;
+mod search;
 mod sections;
 mod training;
 
 pub(crate) use repair::RepairLimits;
+pub(crate) use search::{SearchMethod, SearchOptions};
 pub(crate) use training::{
     AccuracyAware, AccuracyMode, OptimizerMethod, OptimizerOptions, OptimizerParams,
     ParameterGroup, RateCurve, RateParams, TrainingOptions,
@@ -25,7 +27,7 @@ use std::str::FromStr;
 
 const CHECKPOINT_KEYS: [&str; 5] =
     ["freeze_batch_norm", "target_device", "compression", "optimizer", "accuracy_aware_training"];
-const ROOT_KEYS: [&str; 4] = ["input_info", "target_device", "compression", "repair"];
+const ROOT_KEYS: [&str; 5] = ["input_info", "target_device", "compression", "repair", "search"];
 
 /// Which algorithms to run, and how. `docs/config.md` lists the keys.
 #[derive(Clone, Debug, Serialize)]
@@ -39,6 +41,8 @@ pub struct Config {
     compression: Vec<Section>,
     #[serde(skip_serializing_if = "Option::is_none")]
     repair: Option<RepairLimits>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    search: Option<SearchOptions>,
     #[serde(skip)]
     source: Json,
 }
@@ -90,6 +94,10 @@ impl Config {
         self.repair
     }
 
+    pub(crate) fn search(&self) -> Option<&SearchOptions> {
+        self.search.as_ref()
+    }
+
     pub(crate) fn training(&self) -> &TrainingOptions {
         &self.training
     }
@@ -137,7 +145,7 @@ impl Config {
 
         let training: Json =
             TrainingOptions::KEYS.iter().filter_map(|key| root.shift_remove_entry(*key)).collect();
-        let [input_info, target_device, compression, repair] =
+        let [input_info, target_device, compression, repair, search] =
             ROOT_KEYS.map(|key| root.shift_remove(key));
         root.keys().try_for_each(|key| refuse_slip(key, compression.is_some()))?;
         if !root.is_empty() {
@@ -164,6 +172,7 @@ impl Config {
             training,
             compression,
             repair,
+            search: SearchOptions::read(search.unwrap_or_default())?,
             source,
         })
     }
@@ -225,7 +234,12 @@ mod tests {
     )]
     #[case(r#"{"optimizer": {"schedule_type": "multistep"}}"#, "`steps` and the schedule_type")]
     #[case(r#"{"compression": {"algorithm": "filter_pruning", "params": {"pruning_target": 0.1, "pruning_flops_target": 0.1}}}"#, "not both")]
-    #[case(r#"{"compression": {"algorithm": "filter_pruning", "params": {"interlayer_ranking_type": "learned_ranking"}}}"#, "learned_ranking")]
+    #[case(r#"{"compression": {"algorithm": "filter_pruning", "params": {"interlayer_ranking_type": "learnt"}}}"#, "or `learned_ranking`, not")]
+    #[case(r#"{"compression": {"algorithm": "filter_pruning", "params": {"all_weights": true}, "scope_overrides": {"a": {"pruning_target": 0.1}}}}"#, "sets each cluster's level")]
+    #[case(r#"{"compression": {"algorithm": "block_removal"}}"#, "or name the blocks")]
+    #[case(r#"{"compression": {"algorithm": "low_rank", "params": {"rank": 8}, "scope_overrides": {"a": {"rank": 0}}}}"#, "scope_overrides.a: `rank` must")]
+    #[case(r#"{"search": {"methods": ["block"]}}"#, "did you mean `blocks`?")]
+    #[case(r#"{"search": {"methods": []}}"#, "at least one")]
     #[case(r#"{"compression": {"algorithm": "magnitude_sparsity", "params": {"sparsity_target": 80}}}"#, "from 0 to below 1")]
     #[case(
         r#"{"compression": {"algorithm": "magnitude_sparsity", "params": {"pattern": "4:2"}}}"#,
@@ -276,7 +290,10 @@ mod tests {
     #[case(r#""ignored_scopes": "{re}(""#, "is not a valid regex")]
     #[case(r#""initializer": {"range": {"type": "minmax"}}"#, "did you mean `min_max`?")]
     #[case(r#""initializer": {"range": {"num_init_samples": 0}}"#, "must be at least 1")]
-    #[case(r#""initializer": {"precision": {"type": "autoq"}}"#, "`autoq` is not supported")]
+    #[case(
+        r#""initializer": {"precision": {"type": "autoq", "compression_ratio": 2}}"#,
+        "share of the float"
+    )]
     #[case(r#""initializer": {"precision": {"compression_ratio": 2}}"#, "are for the type `hawq`")]
     fn a_bad_quantization_key_is_explained(#[case] key: &str, #[case] cause: &str) {
         let text = format!(

@@ -11,6 +11,7 @@ const RECIPES: &[(&str, &str)] = &[
     ("cluster", include_str!("../../assets/recipes/cluster.json")),
     ("prune", include_str!("../../assets/recipes/prune.json")),
     ("prune-int8", include_str!("../../assets/recipes/prune-int8.json")),
+    ("auto", include_str!("../../assets/recipes/auto.json")),
 ];
 
 pub(super) fn names() -> impl Iterator<Item = &'static str> {

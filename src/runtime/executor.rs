@@ -1,6 +1,6 @@
 //! The interpreter.
 
-use super::{Hooks, InsertionPoint, large_weights};
+use super::{Hooks, InsertionPoint, Stopwatch, large_weights};
 use crate::error::{Error, Result};
 use crate::graph::{BlockId, Graph, InPort, Layer, NodeId, Operand, OutPort, WeightId};
 use crate::libtorch::{Literal, Value};
@@ -16,6 +16,7 @@ pub(crate) struct Executor<'a> {
     hooks: &'a Hooks<'a>,
     /// The values that nothing reads once a node has run.
     expiring: HashMap<NodeId, Vec<OutPort>>,
+    stopwatch: Option<&'a Stopwatch>,
 }
 
 /// A run that can be paused between nodes, and continued after weights have changed.
@@ -55,7 +56,11 @@ impl<'a> Executor<'a> {
                 expiring.entry(last).or_default().push(port);
             }
         }
-        Self { graph, body, device, hooks, expiring }
+        Self { graph, body, device, hooks, expiring, stopwatch: None }
+    }
+
+    pub fn timed_by(self, stopwatch: &'a Stopwatch) -> Self {
+        Self { stopwatch: Some(stopwatch), ..self }
     }
 
     pub fn run(&self, arguments: Vec<Value>) -> Result<Value> {
@@ -206,7 +211,10 @@ impl<'a> Executor<'a> {
             Kind::Input => {}
             Kind::Output => results = self.inputs(frame, id)?,
             _ => {
-                let outputs = self.evaluate(frame, id)?;
+                let outputs = match self.stopwatch.filter(|_| node.at_load) {
+                    Some(stopwatch) => stopwatch.once(id, || self.evaluate(frame, id))?,
+                    None => self.evaluate(frame, id)?,
+                };
                 for (port, value) in self.graph.output_ports(id).zip(outputs) {
                     self.store(frame, port, self.writable(port, value)?)?;
                 }
@@ -239,7 +247,9 @@ impl<'a> Executor<'a> {
     }
 
     fn evaluate(&self, frame: &mut Frame, id: NodeId) -> Result<Vec<Value>> {
-        if let Some(output) = self.evaluate_in_parts(frame, id)? {
+        if self.stopwatch.is_none()
+            && let Some(output) = self.evaluate_in_parts(frame, id)?
+        {
             return Ok(vec![output]);
         }
         let node = self.graph.node(id);
@@ -259,7 +269,12 @@ impl<'a> Executor<'a> {
                 }
                 Ok(state.split_off(1))
             }
-            _ => Self::call(self.graph, id, inputs),
+            _ => match self.stopwatch.filter(|_| !node.at_load) {
+                Some(stopwatch) => {
+                    stopwatch.time(id, self.device, || Self::call(self.graph, id, inputs))
+                }
+                None => Self::call(self.graph, id, inputs),
+            },
         }
     }
 

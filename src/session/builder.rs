@@ -1,5 +1,6 @@
 //! The options of a session.
 
+use crate::auto::{Goal, SizeTarget};
 use crate::config::Config;
 use crate::data::Dataset;
 use crate::metrics::Metric;
@@ -20,7 +21,7 @@ pub struct SessionBuilder<'a> {
     pub(super) config: Config,
     pub(super) setup: Setup,
     pub(super) training: TrainingRequest,
-    pub(super) max_drop: Option<f64>,
+    pub(super) goal: Goal,
     pub(super) export: Export,
 
     pub(super) transforms: Vec<Box<dyn Transform>>,
@@ -35,7 +36,7 @@ impl<'a> SessionBuilder<'a> {
             setup: Setup::default(),
             training: TrainingRequest::NONE,
             export: Export::default(),
-            max_drop: None,
+            goal: Goal::default(),
             transforms: Vec::new(),
             metadata: Metadata::new(),
         }
@@ -114,9 +115,10 @@ impl<'a> SessionBuilder<'a> {
     }
 
     /// Has [`Session::finish`] give the most sensitive layers their precision back, until the export
-    /// loses at most this many points of the metric on the validation data.
+    /// loses at most this many points of the metric on the validation data. With the recipe `auto`,
+    /// [`Self::build`] searches for the fastest model within that budget.
     pub fn max_drop(self, points: f64) -> Self {
-        Self { max_drop: Some(points), ..self }
+        self.changed(|builder| builder.goal.max_drop = Some(points))
     }
 
     /// The same inputs and seed give the same model; 0 by default.
@@ -138,6 +140,35 @@ impl<'a> SessionBuilder<'a> {
     /// Calls `callback` as long steps advance.
     pub fn on_progress(self, callback: impl Fn(Progress) + Send + 'static) -> Self {
         self.changed(|builder| builder.setup.progress = Reporter::new(callback))
+    }
+}
+
+/// Targets have [`Self::build`] search for the most accurate model that meets them, from the config and
+/// the calibration data. One that is out of reach is an [`Error::Target`](crate::Error::Target).
+impl SessionBuilder<'_> {
+    /// The largest file that will do.
+    pub fn target_bytes(self, bytes: u64) -> Self {
+        self.changed(|builder| builder.goal.size = Some(SizeTarget::Bytes(bytes)))
+    }
+
+    /// The same as a share of the original's file, such as 0.12.
+    pub fn target_size_ratio(self, ratio: f64) -> Self {
+        self.changed(|builder| builder.goal.size = Some(SizeTarget::Ratio(ratio)))
+    }
+
+    /// How many times as fast as the original the result must be, to within a tenth.
+    pub fn target_speedup(self, speedup: f64) -> Self {
+        self.changed(|builder| builder.goal.speedup = Some(speedup))
+    }
+
+    /// The batch size that a search times; 1 by default.
+    pub fn target_batch(self, samples: usize) -> Self {
+        self.changed(|builder| builder.goal.batch_size = Some(samples))
+    }
+
+    /// Keeps a search's timings in this file, and goes by those that it already has.
+    pub fn costs(self, path: impl Into<PathBuf>) -> Self {
+        self.changed(|builder| builder.goal.costs = Some(path.into()))
     }
 }
 

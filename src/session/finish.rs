@@ -3,6 +3,7 @@
 use super::Session;
 use super::attempt::Attempt;
 use crate::candidate::{Candidate, surviving_metadata};
+use crate::config::Config;
 use crate::error::Result;
 use crate::evaluation::{time, timed_batch};
 use crate::export::{Artifact, ExportedFile};
@@ -11,7 +12,7 @@ use crate::metrics::VERDICT_TARGET;
 use crate::prepared::Prepared;
 use crate::report;
 use crate::rewrite::Metadata;
-use crate::summary::{Figures, Summary};
+use crate::summary::{Figures, SearchReport, Summary};
 use crate::training::TrainingRecord;
 use std::fmt;
 use std::path::Path;
@@ -23,6 +24,7 @@ const LATENCY_BUDGET: Duration = Duration::from_millis(500);
 pub struct Compressed {
     file: ExportedFile,
     summary: Summary,
+    config: Config,
     metadata: Metadata,
 }
 
@@ -37,6 +39,12 @@ impl Compressed {
         &self.metadata
     }
 
+    /// The config that gives this file from the same model, data and options. After a search it is the
+    /// one that was chosen, and needs no target.
+    pub fn config(&self) -> &Config {
+        &self.config
+    }
+
     /// What compressing did to size, speed and accuracy.
     pub fn summary(&self) -> &Summary {
         &self.summary
@@ -44,7 +52,12 @@ impl Compressed {
 }
 
 impl Compressed {
-    fn new(candidate: &Candidate, record: TrainingRecord, metadata: &Metadata) -> Result<Self> {
+    fn new(
+        candidate: &Candidate,
+        record: TrainingRecord,
+        search: Option<SearchReport>,
+        metadata: &Metadata,
+    ) -> Result<Self> {
         let Candidate { prepared, settings, .. } = candidate;
         let Prepared { method, progress, .. } = prepared;
         let scored_on = prepared.feeds.evaluation()?.1;
@@ -74,10 +87,12 @@ impl Compressed {
         let Artifact { file, lowered, weight_bytes } = artifact;
 
         let example = prepared.feeds.example()?;
-        let batch = timed_batch(example, 1);
+        let batch_size = search.as_ref().map_or(1, |search| search.batch_size);
+        let batch = timed_batch(example, batch_size);
         let original = prepared.original_beside(exported.device)?;
         let methods = [&original, &exported].map(|module| prepared.method_of(module));
-        let times = progress.step("timing", || time(&methods, example, 1, LATENCY_BUDGET))?;
+        let times =
+            progress.step("timing", || time(&methods, example, batch_size, LATENCY_BUDGET))?;
         let latency = [times[0].latency, times[1].latency];
         let devices = [original.device, exported.device];
         // A file that is made for a GPU need not be fast without one.
@@ -133,13 +148,15 @@ impl Compressed {
             fitted_start: record.fitted_start,
             budget,
             repair,
+            search,
             left_float,
             signature: method.signature.clone(),
             example: example.specs(batch)?,
             plan,
             verdict,
         };
-        Ok(Self { file, summary, metadata: surviving_metadata(metadata, &stripped) })
+        let config = settings.config.clone();
+        Ok(Self { file, summary, config, metadata: surviving_metadata(metadata, &stripped) })
     }
 }
 
@@ -163,6 +180,6 @@ impl Session {
     pub(crate) fn finish_without_warnings(self) -> Result<Compressed> {
         let _guard = tch::no_grad_guard();
         let (candidate, record) = self.trainee.finish()?;
-        Compressed::new(&candidate, record, &self.metadata)
+        Compressed::new(&candidate, record, self.search, &self.metadata)
     }
 }

@@ -16,6 +16,7 @@ use crate::error::{Error, Result};
 use crate::model::Model;
 use crate::prepared::Prepared;
 use crate::rewrite::Metadata;
+use crate::summary::SearchReport;
 use crate::training::{Mode, Trainee};
 use std::borrow::Borrow;
 use std::fmt;
@@ -25,6 +26,7 @@ use tch::{IValue, Tensor};
 pub struct Session {
     trainee: Trainee,
     metadata: Metadata,
+    search: Option<SearchReport>,
 }
 
 impl Session {

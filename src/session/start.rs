@@ -1,8 +1,9 @@
 //! The phases from preparing to training.
 
 use super::{Session, SessionBuilder};
+use crate::auto;
 use crate::candidate::{Candidate, Settings};
-use crate::error::{Error, Result, first_fault};
+use crate::error::{Error, Result};
 use crate::prepared::{Needs, Prepared};
 use crate::report;
 use crate::summary::Inspection;
@@ -54,7 +55,9 @@ impl SessionBuilder<'_> {
 
     fn needs(&self) -> Result<Needs> {
         Ok(Needs {
-            widens: !self.config.algorithms().is_empty() || self.export.target().is_for_gpu(),
+            widens: !self.config.algorithms().is_empty()
+                || self.export.target().is_for_gpu()
+                || self.goal.needs_search(&self.config),
             training_batch_size: self.config.training().batch_size,
             input_specs: self.config.input_specs(),
             holds_back: self.training.checkpoint_holds_back()?,
@@ -72,9 +75,22 @@ impl SessionBuilder<'_> {
     }
 
     fn build_on(mut self, prepared: Prepared) -> Result<Session> {
+        let searches = self.goal.needs_search(&self.config);
+        if searches
+            && (prepared.feeds.training.is_some() || self.training.steps_per_epoch.is_some())
+        {
+            return Err(Error::Config(
+                "a search does not train: search first, and then train with the config that it writes".to_owned(),
+            ));
+        }
         let (candidate, run) = self.candidate(prepared)?;
         let transforms: Vec<&str> =
             self.transforms.iter().map(|transform| transform.name()).collect();
+        if searches {
+            let (chosen, report) = auto::search(candidate, &self.goal)?;
+            let trainee = Trainee::new(chosen, &transforms)?;
+            return Ok(Session { trainee, metadata: self.metadata, search: Some(report) });
+        }
         let mut trainee = Trainee::new(candidate, &transforms)?;
         trainee.candidate.fit()?;
         if trainee.candidate.settings.training.is_some() {
@@ -83,26 +99,24 @@ impl SessionBuilder<'_> {
         if let Some(run) = run {
             run.train(&mut trainee)?;
         }
-        Ok(Session { trainee, metadata: self.metadata })
+        Ok(Session { trainee, metadata: self.metadata, search: None })
     }
 
     /// Also returns the built-in training loop, if that is to run.
     fn candidate(&mut self, prepared: Prepared) -> Result<(Candidate, Option<Run>)> {
-        first_fault([
-            (
-                self.max_drop.is_some() && prepared.feeds.validation.is_none(),
-                "an accuracy budget needs validation data: give --val",
-            ),
-            (self.max_drop.is_some_and(f64::is_nan), "the accuracy budget must be a number"),
-        ])
-        .map_err(Error::Config)?;
+        self.goal.check(&self.config)?;
+        if self.goal.max_drop.is_some() && prepared.feeds.validation.is_none() {
+            return Err(Error::Config(
+                "an accuracy budget needs validation data: give --val".to_owned(),
+            ));
+        }
         let (training, run) = self.training.plan(&self.config, &prepared.feeds)?;
         let graph = Candidate::transformed_graph(&prepared, &self.transforms, &mut self.metadata)?;
         let settings = Settings {
             config: self.config.clone(),
             target: self.export.target(),
             training,
-            max_drop: self.max_drop,
+            max_drop: self.goal.max_drop,
         };
         Ok((Candidate::new(prepared, graph, settings)?, run))
     }

@@ -1,5 +1,6 @@
 //! Scores and timings.
 
+use crate::error::{Error, Result};
 use crate::metrics::{
     AccuracyChange, Evidence, MIN_SCORED_SAMPLES, OutputScore, Quality, Score, Verdict,
 };
@@ -52,6 +53,15 @@ impl Evaluation {
             Quality::Unmeasured => Quality::Good,
             level => level,
         }
+    }
+
+    /// The points of the metric that the model loses, for a budget.
+    pub(crate) fn points_lost(&self) -> Result<f64> {
+        let drop = self.metric.as_ref().and_then(Score::drop).ok_or_else(|| {
+            Error::Data("no metric fits the validation data; choose one with --metric".to_owned())
+        })?;
+        // NaN is past any budget, in whichever output it turns up.
+        Ok(if self.non_finite_output().is_some() { f64::INFINITY } else { drop })
     }
 
     /// Says which output is NaN or infinite where the reference's is finite, if one is.

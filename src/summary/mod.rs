@@ -6,6 +6,7 @@ mod measurements;
 mod outline;
 mod progress;
 mod repair;
+mod search;
 mod sweep;
 
 pub(crate) use fitted_start::{FittedStart, Measure};
@@ -17,6 +18,7 @@ pub(crate) use outline::{Outline, Vertex};
 pub use progress::Progress;
 pub(crate) use progress::Reporter;
 pub(crate) use repair::{Repair, RepairedLayer};
+pub(crate) use search::{ChosenLayer, FrontPoint, SearchReport, SearchTrial};
 pub(crate) use sweep::{Outcome, SweepRow, SweepTable};
 
 use crate::data::InputSpec;
@@ -51,6 +53,8 @@ pub struct Summary {
     pub(crate) fitted_start: Option<FittedStart>,
     pub(crate) budget: Option<Budget>,
     pub(crate) repair: Option<Repair>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) search: Option<SearchReport>,
     pub(crate) left_float: LeftFloat,
     #[serde(serialize_with = "as_text")]
     pub(crate) signature: Signature,

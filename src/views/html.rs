@@ -36,6 +36,7 @@ impl Summary {
                         div { @for line in Notes(self).to_string().lines() { p { (line) } } }
                     }
                     (verdict(&self.verdict))
+                    @if let Some(search) = &self.search { (search.to_html()) }
                     h2 { "By layer" }
                     p { "Grey is the original. A layer's error is its output's noise over the signal on one sample, and includes that of the layers before it." }
                     (layer_charts(layers))
@@ -69,7 +70,7 @@ fn verdict(Verdict { level, reasons, blamed_layers, advice }: &Verdict) -> Marku
     }
 }
 
-fn table(header: &[&str], numeric: Range<usize>, rows: Vec<Vec<String>>) -> Markup {
+pub(super) fn table(header: &[&str], numeric: Range<usize>, rows: Vec<Vec<String>>) -> Markup {
     html! {
         table {
             tr { @for (at, cell) in header.iter().enumerate() { th.number[numeric.contains(&at)] { (cell) } } }

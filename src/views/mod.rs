@@ -6,6 +6,7 @@ mod files;
 mod html;
 mod measurements;
 mod plan;
+mod search;
 mod summary;
 mod sweep;
 mod text;

@@ -67,6 +67,12 @@ impl Summary {
                 restored.len()
             )?;
         }
+        let removed =
+            self.plan.residual_blocks.iter().filter(|block| block.is_removed == Some(true));
+        if let count @ 1.. = removed.count() {
+            writeln!(f, "Residual blocks removed: {count}.")?;
+        }
+        self.search.iter().try_for_each(|search| write!(f, "{search}"))?;
         self.repair.iter().try_for_each(|repair| write!(f, "{repair}"))?;
         write!(f, "{} ", self.evaluation.metric_note())?;
         let samples = self.evaluation.samples;

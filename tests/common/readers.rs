@@ -35,6 +35,16 @@ pub fn read(reader: &str, bytes: &[u8]) -> Result<()> {
     };
     match reader {
         "config" => Config::open(save("config.json", bytes)).map(drop),
+        "costs" => {
+            let model = Model::load(fixture("images.pt2"), Device::Cpu)?;
+            let samples = Dataset::open(fixture("release-1/data.safetensors"))?;
+            Session::builder(&model, &"{}".parse()?)
+                .calibration(samples)
+                .target_speedup(1e-3)
+                .costs(save("costs.json", bytes))
+                .build()
+                .map(drop)
+        }
         "safetensors" | "npy" | "npz" => {
             score("images.pt2", &save("data", bytes), DataOptions::default())
         }
