@@ -123,6 +123,7 @@ impl<'a> Rounds<'a> {
             limits,
         }
         .describe();
+        best.candidate.is_searched = best.at > 0;
         Ok((best.candidate, report))
     }
 

@@ -28,6 +28,8 @@ pub(crate) struct Candidate {
     pub graph: Graph,
     /// In the order in which they run.
     pub algorithms: Vec<Box<dyn Algorithm>>,
+    /// A search set the amounts in its config, so they are not the user's to change.
+    pub is_searched: bool,
     /// The same again for an encoder that is a method of its own, or else none.
     encoder_algorithms: Vec<Box<dyn Algorithm>>,
     /// The graph before rounding, from which layers are restored or blamed. `None` in training.
@@ -96,7 +98,15 @@ impl Candidate {
             Some(_) => constraints::around(settings.config.algorithms()),
             None => Vec::new(),
         };
-        Ok(Self { prepared, settings, graph, algorithms, encoder_algorithms, unrounded: None })
+        Ok(Self {
+            prepared,
+            settings,
+            graph,
+            algorithms,
+            is_searched: false,
+            encoder_algorithms,
+            unrounded: None,
+        })
     }
 
     pub fn all_algorithms(&self) -> impl Iterator<Item = &Box<dyn Algorithm>> {

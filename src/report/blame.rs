@@ -200,30 +200,38 @@ impl Candidate {
     fn advice(&self, cause: Cause) -> Vec<String> {
         let samples = self.prepared.feeds.calibration.as_ref().map(Feed::sample_count);
         let trains = self.settings.training.is_some();
+        let is_rounding = cause == Cause::Rounding && !self.is_searched;
+        let has_budget = self.settings.max_drop.is_some();
         let steps = [
             (
                 self.prepared.data_fault.is_some(),
                 "prepare the calibration data as the model wants it",
             ),
-            (cause == Cause::Removal, "ask for less pruning, sparsity or reduction of rank"),
             (
-                cause == Cause::Rounding
-                    && self.settings.config.repair().is_some()
-                    && self.settings.max_drop.is_none(),
+                self.is_searched,
+                "give a looser target or budget; --report shows what others would give",
+            ),
+            (
+                cause == Cause::Removal && !self.is_searched,
+                "ask for less pruning, sparsity or reduction of rank",
+            ),
+            (
+                is_rounding && self.settings.config.repair().is_some() && !has_budget,
                 "raise `repair.max_flops` or `repair.max_size` in a config",
             ),
-            (true, "put those layers in `ignored_scopes`"),
+            (!self.is_searched, "put those layers in `ignored_scopes`"),
             (
-                cause == Cause::Rounding && self.settings.max_drop.is_none(),
+                is_rounding && !has_budget,
                 "let --max-drop with --val give layers their precision back",
             ),
-            (cause == Cause::Rounding && self.settings.max_drop.is_some(), "lower --max-drop"),
+            (is_rounding && has_budget, "lower --max-drop"),
             (samples.is_none(), "give --data"),
             (
                 samples.is_some_and(|count| count < ENOUGH_CALIBRATION_SAMPLES),
                 "calibrate on more samples",
             ),
-            (!trains, "fine-tune with --train"),
+            (self.is_searched, "fine-tune with --train and the config that was chosen"),
+            (!trains && !self.is_searched, "fine-tune with --train"),
             (trains, "train for longer, or on more data"),
         ];
         steps.into_iter().filter(|(applies, _)| *applies).map(|(_, step)| step.to_owned()).collect()

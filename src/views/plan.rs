@@ -1,7 +1,7 @@
 //! A model and its plan as text.
 
 use super::text::{bytes, count, printable, shape, table};
-use crate::plan::{ClusterReport, LayerReport, QuantizerReport};
+use crate::plan::{BlockReport, ClusterReport, LayerReport, QuantizerReport};
 use crate::summary::Inspection;
 use std::fmt;
 
@@ -34,6 +34,10 @@ impl fmt::Display for Inspection {
             let header = ["cluster", "channels", "kept", "layers", "blocked because"];
             write!(f, "\n\n{}", table(&header, 0..3, clusters))?;
         }
+        if !self.plan.residual_blocks.is_empty() {
+            let rows = self.plan.residual_blocks.iter().enumerate().map(block_row);
+            write!(f, "\n\n{}", table(&["block", "layers", "sum", "plan"], 0..2, rows))?;
+        }
         let quantizers = self.plan.quantizers.iter().map(quantizer_row);
         if quantizers.len() > 0 {
             write!(
@@ -57,6 +61,12 @@ fn layer_row(layer: &LayerReport) -> Vec<String> {
         layer.stored_as.to_string(),
         decisions.join("; "),
     ]
+}
+
+fn block_row((index, block): (usize, &BlockReport)) -> Vec<String> {
+    let plan =
+        if block.is_removed == Some(true) { "removed" } else { "`compress` chooses, by the data" };
+    vec![index.to_string(), block.layers.len().to_string(), block.sum.clone(), plan.to_owned()]
 }
 
 fn quantizer_row(quantizer: &QuantizerReport) -> Vec<String> {

@@ -26,8 +26,16 @@ impl fmt::Display for SearchReport {
         )?;
         let chosen = &self.trials[self.chosen];
         if let Some(speedup) = chosen.speedup {
-            let how = if chosen.is_speedup_estimated { "is estimated" } else { "was timed" };
-            write!(f, ", which {how} at {speedup:.2}x the speed at batch {}", self.batch_size)?;
+            let how = if chosen.is_speedup_estimated {
+                "estimate for the other machine"
+            } else {
+                "own, longer timing"
+            };
+            write!(
+                f,
+                ". By its {how}, that has {speedup:.2}x the speed at batch {}",
+                self.batch_size
+            )?;
         }
         let mut counts: IndexMap<&str, usize> = IndexMap::new();
         for treatment in self.layers.iter().flat_map(|layer| &layer.treatments) {
@@ -37,13 +45,15 @@ impl fmt::Display for SearchReport {
             return writeln!(f, ". The starting config needed no more.");
         }
         counts.sort_by(|_, a, _, b| b.cmp(a));
-        let each = counts
-            .iter()
-            .take(MOST_TREATMENTS)
-            .map(|(treatment, count)| format!("{treatment} ({count})"));
-        let more =
-            if counts.len() > MOST_TREATMENTS { ", and more, which --report lists" } else { "" };
-        writeln!(f, ". Its layers: {}{more}.", each.collect::<Vec<_>>().join(", "))
+        let mut each = counts.iter().take(MOST_TREATMENTS).map(|(treatment, count)| {
+            format!("{count} {}: {treatment}", if *count == 1 { "layer" } else { "layers" })
+        });
+        writeln!(f, ".")?;
+        each.try_for_each(|line| writeln!(f, "  {line}"))?;
+        match counts.len() > MOST_TREATMENTS {
+            true => writeln!(f, "  and more, which --report lists"),
+            false => Ok(()),
+        }
     }
 }
 
@@ -61,7 +71,7 @@ impl SearchReport {
         html! {
             h2 { "Search" }
             p { "Each dot is a file that was written and scored, and blue is the chosen one. The line is the front that the search estimates for other targets. The error is the output's noise over its signal." }
-            @if self.target_bytes.is_some() { (self.charts("size over the original's", |size, _| Some(size))) }
+            @if self.target_bytes.is_some() { (self.charts("size, in % of the original's", |size, _| Some(100.0 * size))) }
             @if self.trials[0].speedup.is_some() { (self.charts("speed over the original's", |_, speedup| speedup)) }
             (table(&["trial", "size", "speed", "score", "verdict", ""], 1..4, trials.collect()))
             @if !self.layers.is_empty() { (table(&["layer", "treatment"], 0..0, layers.collect())) }

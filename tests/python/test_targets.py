@@ -144,6 +144,8 @@ def test_a_size_out_of_reach_gives_the_nearest_that_works(press, model):
     nearest = re.search(r"a size of ([\d.]+%)", error)[1]
     search(press, *DATA, "--target-size", nearest)
     assert 100 * size_ratio(press) <= float(nearest[:-1])
+    advice = press.report["verdict"]["advice"]
+    assert "looser target" in advice[0] and not any("repair" in step for step in advice)
 
 
 def test_a_speed_is_met_by_the_costs_of_another_machine(press, model):
@@ -220,7 +222,7 @@ def test_the_page_shows_the_front_and_each_layer(press, model):
     sizes, ratios = ([point[key] for point in found["front"]] for key in ("size_ratio", "snr_db"))
     assert len(sizes) > 3 and sizes == sorted(sizes, reverse=True) and ratios[0] > ratios[-1]
     page = (press.folder / "report.html").read_text()
-    assert "size over the original" in page and "chosen" in page
+    assert "size, in % of the original" in page and "chosen" in page
     assert all(words in page for layer in found["layers"] for words in layer["treatments"])
     assert json.loads((press.folder / "my.json").read_text()) == found["config"]
 

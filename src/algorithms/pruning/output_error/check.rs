@@ -34,14 +34,13 @@ pub(super) fn split(
 
 pub(super) fn correct(
     graph: &Graph,
-    analysis: &Analysis,
     context: &Context,
     feed: &Feed,
     readings: &[ConsumerInput],
     rankings: &mut [Ranking],
 ) -> Result<()> {
     let mut trials = Vec::new();
-    for index in 0..analysis.clusters.len() {
+    for (index, ranking) in rankings.iter().enumerate() {
         let consumers: Vec<_> =
             readings.iter().filter(|reading| reading.cluster == index).collect();
         let nodes = consumers.iter().map(|reading| reading.columns.layer.node);
@@ -50,10 +49,10 @@ pub(super) fn correct(
         else {
             continue;
         };
-        for count in counts(&rankings[index]) {
+        for count in counts(ranking) {
             let mut change = Change::new(graph, context, start);
             for reading in &consumers {
-                let hook = reading.predicting(&rankings[index].order[..count])?;
+                let hook = reading.predicting(&ranking.order[..count])?;
                 change.hooks.add(InsertionPoint::Input(reading.columns.layer.input()), hook);
             }
             trials.push((index, change));

@@ -48,7 +48,7 @@ pub(super) fn rank(
                 .for_each(|cost| *cost /= count);
         }
         if let Some([_, checked]) = &parts {
-            check::correct(graph, analysis, context, checked, &readings, &mut rankings)?;
+            check::correct(graph, context, checked, &readings, &mut rankings)?;
         }
         Ok(rankings)
     })
