@@ -33,7 +33,7 @@ MODELS = {
     "mobilenet": "MobileNetV2",
     "distilbert": "DistilBERT",
 }
-RECIPES = {"resnet50": ["int8", "int8-fast", "prune-int8"]}
+RECIPES = {"resnet50": ["int8", "int8-fast"]}
 OURS = "tchpress `int8`"
 NATIVE = "tchpress `int8`, `native`"
 RIVALS = ["ONNX Runtime", "OpenVINO"]
@@ -183,12 +183,9 @@ def ratios_table(results: Results) -> str:
 
 
 def resnet50_table(files: dict[str, Result]) -> str:
-    theirs, pruned = files["OpenVINO"], files["tchpress `prune-int8`"]
+    theirs = files["OpenVINO"]
     overhead = BINARY.parent / "examples/executor_overhead", files["float"].file, "1x3x224x224"
     figures = {
-        "`prune-int8` latency over OpenVINO's, batch 16": (
-            pruned.milliseconds[16] / theirs.milliseconds[16]
-        ),
         "`compress` over NNCF with OpenVINO": files[OURS].seconds / theirs.seconds,
         "the same with `int8-fast`": files["tchpress `int8-fast`"].seconds / theirs.seconds,
         "a session without hooks over `CModule::forward`": number_from(*overhead),

@@ -32,6 +32,7 @@ def compare(name: str, folder: Path, scratch: Path) -> None:
     for label, file, report, cost, timing in zip(
         plans, files, reports, costs, timings, strict=True
     ):
+        answers = data.answers(file)
         print_row(
             name,
             label,
@@ -39,7 +40,8 @@ def compare(name: str, folder: Path, scratch: Path) -> None:
                 f"{report['after'][key] / report['before'][key]:.1%}"
                 for key in ("flops", "file_bytes")
             ),
-            f"{data.top1(data.answers(file)):.1%}",
+            f"{data.top1(answers):.1%}",
+            f"{data.divergence(answers):.3f}",
             f"{timings[0] / timing:.2f}",
             f"{cost.seconds:.0f} s, {cost.peak_bytes / 1e9:.1f} GB",
         )
@@ -48,7 +50,7 @@ def compare(name: str, folder: Path, scratch: Path) -> None:
 def main() -> None:
     options = start(__doc__)
     speed = f"speed, batch {BATCH_SIZE}"
-    print_header("model", "recipe", "FLOPs", "size", "top-1", speed, "`compress`")
+    print_header("model", "recipe", "FLOPs", "size", "top-1", "KL", speed, "`compress`")
     with tempfile.TemporaryDirectory() as scratch:
         for name in options.models:
             compare(name, WORKLOADS_FOLDER / name, Path(scratch))
