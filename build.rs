@@ -4,6 +4,7 @@ use std::{
     env,
     error::Error,
     path::{Path, PathBuf},
+    process::Command,
 };
 
 const ADVICE: &str = "Run `source scripts/env.sh`. Or `pip install torch==2.15.0` and set LIBTORCH_USE_PYTORCH=1, \
@@ -39,10 +40,28 @@ fn build() -> Result<(), Box<dyn Error>> {
     println!("cargo:rustc-link-arg=-Wl,-rpath,{}", lib.display());
     // No symbol refers to libtorch's CUDA half, so the linker would drop it. tchpress loads it
     // itself, but the example service has nothing of tchpress.
-    if lib.join("libtorch_cuda.so").exists() {
+    if has_cuda(&lib) {
         println!("cargo:rustc-link-arg-examples=-Wl,--no-as-needed,-ltorch_cuda,--as-needed");
     }
     Ok(())
+}
+
+/// PyPI's libtorch always has its CUDA half, but a program that links it starts only if NVIDIA's
+/// packages are there too.
+fn has_cuda(lib: &Path) -> bool {
+    let cuda = lib.join("libtorch_cuda.so");
+    if !cuda.exists() {
+        return false;
+    }
+    let needs = Command::new("ldd").arg(cuda).env("LC_ALL", "C").output();
+    let lacks_some =
+        needs.is_ok_and(|ldd| String::from_utf8_lossy(&ldd.stdout).contains("=> not found"));
+    let nvidia = lib.join("../../nvidia");
+    if lacks_some && nvidia.is_dir() {
+        // They may be added later.
+        println!("cargo:rerun-if-changed={}", nvidia.display());
+    }
+    !lacks_some
 }
 
 fn require_fitting_headers(root: &Path) -> Result<(), String> {
