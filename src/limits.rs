@@ -1,5 +1,7 @@
 //! The largest inputs that are read. Each is far above real use; `docs/data.md` lists them.
 
+use std::ops::RangeInclusive;
+
 pub(crate) const CONFIG_BYTES: u64 = 16 << 20;
 pub(crate) const CONFIG_NESTING: usize = 64;
 pub(crate) const SWEEP_POINTS: usize = 10_000;
@@ -14,8 +16,15 @@ pub(crate) const GRAPH_TEXT_BYTES: u64 = 512 << 20;
 pub(crate) const ARCHIVE_BYTES: u64 = 1 << 30;
 pub(crate) const ARCHIVE_RATIO: u64 = 100;
 pub(crate) const IMAGE_PIXELS: u64 = 250_000_000;
-/// For `--resize` and `--crop`.
+/// Of an image as a model gets it.
 pub(crate) const IMAGE_SIDE: u32 = 8192;
+/// In Hz, of a file and of what a model gets.
+pub(crate) const SAMPLE_RATES: RangeInclusive<u32> = 1_000..=384_000;
+/// Of a sound as a model gets it. A file may be longer.
+pub(crate) const SOUND_SECONDS: RangeInclusive<f64> = 0.001..=600.0;
+pub(crate) const MEL_BINS: u32 = 512;
+/// The most windows of a spectrogram that one sample lies in.
+pub(crate) const WINDOW_OVERLAPS: u32 = 16;
 pub(crate) const TEXT_BYTES: u64 = 4 << 30;
 /// In one list of a model's state.
 pub(crate) const STATE_TENSORS: usize = 4096;

@@ -117,6 +117,7 @@ fn sweep(flags: &Sweep, ranks: Ranks, terminal: &Terminal) -> Result<String> {
         ("--val", Some(&flags.val)),
         ("--train", work.train.as_ref()),
         ("--tokenizer", work.run.reading.tokenizer.as_ref()),
+        ("--preprocessor", work.run.reading.preprocessor.as_ref()),
     ];
     for (key, path) in files {
         identity[key] = path.map(|path| crate::data::digest(path)).transpose()?.into();

@@ -6,6 +6,7 @@ use crate::{Dataset, Export, Metric};
 use bytesize::ByteSize;
 use clap::builder::RangedU64ValueParser;
 use clap::{Args, Parser, Subcommand};
+use serde::Serialize;
 use std::path::PathBuf;
 use tch::Device;
 
@@ -238,7 +239,7 @@ pub struct InputFlags {
 
 #[derive(Args)]
 pub struct ScoringFlags {
-    /// top1, cosine, recall@K, spearman, miou, perplexity or snr [default: what fits the output]
+    /// top1, f1, ndcg@K, map, cosine, recall@K, spearman, miou, perplexity or snr [default: what fits the output]
     #[arg(long, value_name = "NAME")]
     pub metric: Option<Metric>,
     /// Which output the metric and the labels are for, by its key or position [default: the first]
@@ -277,20 +278,35 @@ pub struct RunFlags {
 }
 
 #[derive(Args)]
-#[command(next_help_heading = "Images and text")]
+#[command(next_help_heading = "Images, sound and text")]
 pub struct ReadingFlags {
-    /// The length of an image's shorter side [default: 256 for a crop of 224]
-    #[arg(long, value_name = "PIXELS")]
-    pub resize: Option<u32>,
-    /// The square that is cut from its centre [default: 224]
-    #[arg(long, value_name = "PIXELS")]
-    pub crop: Option<u32>,
+    /// The model's preprocessor_config.json, with the settings for its images or sound
+    #[arg(long, value_name = "FILE")]
+    pub preprocessor: Option<PathBuf>,
+    /// The length of an image's shorter side, or HxW to stretch it [default: 256 for a crop of 224]
+    #[arg(long, value_name = "PIXELS", value_parser = resize)]
+    pub resize: Option<ImageSize>,
+    /// The side of the square that is cut from its centre, HxW, or none [default: as exported, or 224]
+    #[arg(long, value_name = "PIXELS", value_parser = crop)]
+    pub crop: Option<CropSize>,
+    /// Fit each whole image inside --crop, and fill the rest with grey
+    #[arg(long, conflicts_with = "resize")]
+    pub letterbox: bool,
     /// Taken off pixels from 0 to 1 [default: ImageNet's, unless the model normalises]
     #[arg(long, value_name = "R,G,B", value_delimiter = ',', allow_hyphen_values = true)]
     pub mean: Option<Vec<f64>>,
     /// What they are then divided by
     #[arg(long, value_name = "R,G,B", value_delimiter = ',')]
     pub std: Option<Vec<f64>>,
+    /// The rate that sound is resampled to [default: 16000]
+    #[arg(long, value_name = "HZ")]
+    pub sample_rate: Option<u32>,
+    /// Give the model log-mel features with this many bins [default: as exported, or waveforms]
+    #[arg(long, value_name = "N")]
+    pub mel_bins: Option<u32>,
+    /// Cut or pad each sound to this length [default: as exported, or its own up to 30]
+    #[arg(long, value_name = "SECONDS")]
+    pub duration: Option<f64>,
     /// The model's tokenizer.json, to read lines of text, JSON Lines, CSV or TSV
     #[arg(long, value_name = "FILE")]
     pub tokenizer: Option<PathBuf>,
@@ -300,12 +316,47 @@ pub struct ReadingFlags {
     /// The column of text, by its header or number; twice for pairs [default: guessed and printed]
     #[arg(long, value_name = "NAME", requires = "tokenizer")]
     pub text_column: Vec<String>,
-    /// The column of labels
+    /// The column of labels; once for each class of a multi-label model
     #[arg(long, value_name = "NAME", requires = "tokenizer")]
-    pub label_column: Option<String>,
+    pub label_column: Vec<String>,
     /// The column of answers for a decoder [default: guessed, or else what the model generates]
     #[arg(long, value_name = "NAME", requires = "tokenizer")]
     pub target_column: Option<String>,
+    /// The column that tells which rows belong to one query, for ndcg@K
+    #[arg(long, value_name = "NAME", requires = "tokenizer")]
+    pub group_column: Option<String>,
+}
+
+/// A sweep's folder stores a side as a plain number.
+#[derive(Clone, Copy, Serialize)]
+#[serde(untagged)]
+pub enum ImageSize {
+    Side(u32),
+    Shape(u32, u32),
+}
+
+#[derive(Clone, Copy, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum CropSize {
+    None,
+    #[serde(untagged)]
+    Part(ImageSize),
+}
+
+fn resize(text: &str) -> Result<ImageSize, &'static str> {
+    let sides: Result<Vec<u32>, _> = text.split(['x', 'X']).map(str::parse).collect();
+    match sides.as_deref() {
+        Ok(&[side]) => Ok(ImageSize::Side(side)),
+        Ok(&[height, width]) => Ok(ImageSize::Shape(height, width)),
+        _ => Err("give a number of pixels such as 224, or a height and a width such as 480x640"),
+    }
+}
+
+fn crop(text: &str) -> Result<CropSize, String> {
+    match text {
+        "none" => Ok(CropSize::None),
+        _ => resize(text).map(CropSize::Part).map_err(|advice| format!("{advice}, or none")),
+    }
 }
 
 fn positive() -> RangedU64ValueParser<usize> {

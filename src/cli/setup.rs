@@ -1,6 +1,8 @@
 //! From flags to models, data and builders.
 
-use super::flags::{InputFlags, PlanFlags, ReadingFlags, RunFlags, TargetFlags, WorkFlags};
+use super::flags::{
+    CropSize, ImageSize, InputFlags, PlanFlags, ReadingFlags, RunFlags, TargetFlags, WorkFlags,
+};
 use super::terminal::Terminal;
 use crate::auto::SizeTarget;
 use crate::model::FORWARD;
@@ -64,8 +66,13 @@ impl WorkFlags {
 
     /// The flags that a result depends on, other than files. A sweep's folder stores these keys.
     pub fn settings(&self) -> Json {
-        let ReadingFlags { resize, crop, mean, std, max_length, text_column, label_column, .. } =
-            &self.run.reading;
+        let reading = &self.run.reading;
+        let ReadingFlags { resize, crop, mean, std, max_length, text_column, .. } = reading;
+        let label_column = match &reading.label_column[..] {
+            [] => Json::Null,
+            [only] => json!(only),
+            several => json!(several),
+        };
         json!({
             "--epochs": self.epochs, "--max-drop": self.max_drop, "--batch-size": self.batch_size, "--seed": self.seed,
             "--metric": self.scoring.metric.as_ref().map(|metric| metric.name()), "--output": self.scoring.output,
@@ -73,7 +80,9 @@ impl WorkFlags {
             "--any-size": self.run.any_size.then_some(true), "--skip-padding": self.skip_padding.then_some(true),
             "--resize": resize, "--crop": crop, "--mean": mean, "--std": std,
             "--max-length": max_length, "--text-column": text_column, "--label-column": label_column,
-            "--target-column": self.run.reading.target_column,
+            "--target-column": reading.target_column, "--group-column": reading.group_column,
+            "--letterbox": reading.letterbox.then_some(true), "--sample-rate": reading.sample_rate,
+            "--mel-bins": reading.mel_bins, "--duration": reading.duration,
             "--state": (!self.run.state.is_empty()).then_some(&self.run.state),
             "--start-token": (!self.run.start_token.is_empty()).then_some(&self.run.start_token),
         })
@@ -133,33 +142,12 @@ impl InputFlags {
 
 impl RunFlags {
     pub fn open(&self, path: &Path) -> Result<Dataset> {
-        let ReadingFlags {
-            resize,
-            crop,
-            mean,
-            std,
-            tokenizer,
-            max_length,
-            text_column,
-            label_column,
-            target_column,
-        } = &self.reading;
-        let options = DataOptions::default()
-            .with(*resize, DataOptions::resize)
-            .with(*crop, DataOptions::crop)
-            .with(mean.as_deref(), DataOptions::mean)
-            .with(std.as_deref(), DataOptions::std)
-            .with(tokenizer, DataOptions::tokenizer)
-            .with(*max_length, DataOptions::max_length)
-            .with(text_column.iter().map(String::as_str), DataOptions::text_column)
-            .with(label_column.as_deref(), DataOptions::label_column)
-            .with(target_column.as_deref(), DataOptions::target_column);
-        Dataset::open_with(path, &options)
+        Dataset::open_with(path, &self.reading.options())
     }
 
     /// The files that these flags name.
     pub fn files(&self) -> impl Iterator<Item = &PathBuf> {
-        self.reading.tokenizer.iter().chain(&self.load_library)
+        self.reading.tokenizer.iter().chain(&self.reading.preprocessor).chain(&self.load_library)
     }
 
     pub fn load(&self, path: &Path) -> Result<Model> {
@@ -174,6 +162,34 @@ impl RunFlags {
         self.arg
             .iter()
             .try_fold(model, |model, (name, value)| model.with_argument(name, ivalue(value)))
+    }
+}
+
+impl ReadingFlags {
+    fn options(&self) -> DataOptions {
+        DataOptions::default()
+            .with(&self.preprocessor, DataOptions::preprocessor)
+            .with(self.resize, |options, size| match size {
+                ImageSize::Side(side) => options.resize(side),
+                ImageSize::Shape(height, width) => options.resize_to(height, width),
+            })
+            .with(self.crop, |options, crop| match crop {
+                CropSize::Part(ImageSize::Side(side)) => options.crop(side),
+                CropSize::Part(ImageSize::Shape(height, width)) => options.crop_to(height, width),
+                CropSize::None => options.without_crop(),
+            })
+            .with(self.letterbox.then_some(()), |options, ()| options.letterbox())
+            .with(self.mean.as_deref(), DataOptions::mean)
+            .with(self.std.as_deref(), DataOptions::std)
+            .with(self.sample_rate, DataOptions::sample_rate)
+            .with(self.mel_bins, DataOptions::mel_bins)
+            .with(self.duration, DataOptions::duration)
+            .with(&self.tokenizer, DataOptions::tokenizer)
+            .with(self.max_length, DataOptions::max_length)
+            .with(self.text_column.iter().map(String::as_str), DataOptions::text_column)
+            .label_columns(&self.label_column)
+            .with(self.target_column.as_deref(), DataOptions::target_column)
+            .with(self.group_column.as_deref(), DataOptions::group_column)
     }
 }
 

@@ -1,12 +1,10 @@
 //! Which columns of a dataset make which arguments of a method.
 
-use super::column::Column;
+use super::column::{Column, LABELS};
 use super::example::positional_name;
 use crate::error::Result;
 use crate::libtorch::{Argument, Literal, Signature, Type, Value};
 use tch::Tensor;
-
-pub(super) const LABELS: &str = "labels";
 
 pub(super) enum Binding {
     Column(usize),
@@ -26,8 +24,11 @@ impl Binding {
             .iter()
             .filter(|a| a.default.is_none() && a.ty.holds_tensors())
             .collect();
-        let inputs: Vec<usize> =
+        let mut inputs: Vec<usize> =
             (0..columns.len()).filter(|at| columns[*at].name != LABELS).collect();
+        if inputs.len() > 1 {
+            inputs.retain(|at| columns[*at].is_input());
+        }
         let bind = |(position, argument): (usize, &Argument)| {
             let is_only = required == [argument] && inputs.len() == 1;
             let lone = is_only.then(|| Self::whole(inputs[0], &argument.ty, columns)).flatten();

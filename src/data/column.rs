@@ -1,6 +1,6 @@
 //! One named tensor of a dataset, read a few rows at a time.
 
-use super::pictures::Pictures;
+use super::media::Media;
 use super::tokens::{Field, Tokens};
 use crate::error::{Error, Result};
 use std::fs::File;
@@ -10,6 +10,9 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use tch::{Kind, TchError, Tensor};
 
+pub(super) const LABELS: &str = "labels";
+/// Samples with the same number in this column are the documents of one query.
+pub(super) const GROUPS: &str = "groups";
 /// libtorch's numbers for `uint16`, `uint32` and `uint64`, which tch has no names for.
 const WIDE_UNSIGNED_TYPES: RangeInclusive<i32> = 27..=29;
 
@@ -26,7 +29,10 @@ pub(super) enum Storage {
     Memory(Tensor),
     /// Read on demand, so that memory does not grow with the file.
     File(FileRegion),
-    Pictures(Pictures),
+    /// Rows are padded to the largest of those that are read together.
+    Media(Arc<Media>),
+    /// Ones where those have no padding.
+    MediaMask(Arc<Media>),
     /// Rows are padded to the longest of those that are read together.
     Tokens(Arc<Tokens>, Field),
 }
@@ -98,6 +104,36 @@ impl Column {
         Self { name, shape, kind: Kind::Int64, storage: Storage::Tokens(tokens.clone(), field) }
     }
 
+    /// The samples, any mask that the model needs, and any labels.
+    pub fn of_media(media: Media) -> Result<Vec<Self>> {
+        let media = Arc::new(media);
+        let shape = |axes: &[i64]| [&[media.extents.len() as i64], axes].concat();
+        let first = &media.extents[0];
+        let mut columns = vec![Self {
+            name: media.input.name.clone(),
+            shape: shape(&first.shape),
+            kind: media.kind,
+            storage: Storage::Media(media.clone()),
+        }];
+        if let Some((name, kind)) = media.input.mask.clone() {
+            let storage = Storage::MediaMask(media.clone());
+            columns.push(Self { name, shape: shape(&first.filled), kind, storage });
+        }
+        if let Some(labels) = &media.files.labels {
+            columns.push(Self::in_memory(LABELS.to_owned(), Tensor::f_from_slice(labels)?)?);
+        }
+        Ok(columns)
+    }
+
+    /// Whether it is for the model, and not for scoring it.
+    pub fn is_input(&self) -> bool {
+        self.name != LABELS && !self.holds_groups()
+    }
+
+    pub fn holds_groups(&self) -> bool {
+        self.name == GROUPS && self.shape.len() == 1 && is_signed_integer(self.kind)
+    }
+
     /// Nothing for a scalar.
     pub fn rows(&self) -> Option<usize> {
         self.shape.first().map(|rows| *rows as usize)
@@ -115,7 +151,8 @@ impl Column {
         }
         let runs = rows.chunk_by(|before, next| before + 1 == *next);
         let parts: Result<Vec<Tensor>> = match &self.storage {
-            Storage::Pictures(pictures) => return pictures.read(rows),
+            Storage::Media(media) => return media.read(rows),
+            Storage::MediaMask(media) => return media.mask(rows, self.kind),
             Storage::Tokens(tokens, field) => return tokens.read(*field, rows),
             Storage::Memory(all) => runs
                 .map(|run| {
@@ -171,7 +208,8 @@ impl Column {
     }
 
     pub fn has_nan(&self) -> Result<bool> {
-        if !is_float(self.kind) || matches!(self.storage, Storage::Pictures(_)) {
+        if !is_float(self.kind) || matches!(self.storage, Storage::Media(_) | Storage::MediaMask(_))
+        {
             return Ok(false);
         }
         for run in self.runs() {

@@ -1,7 +1,6 @@
 //! The ways in which a file's tensors may have to change before a model takes them.
 
-use super::binding::LABELS;
-use super::column::{Storage, is_float};
+use super::column::{LABELS, Storage, is_float};
 use super::samples::{Conversion, Samples};
 use tch::Kind;
 
@@ -25,7 +24,7 @@ pub(super) fn conversions(samples: &Samples, floats: Kind) -> Vec<Conversion> {
     let is_narrow = |axis: i64| {
         inputs().any(|column| {
             matches!(column.shape.len(), 3 | 4)
-                && is_float(column.kind)
+                && (is_float(column.kind) || column.kind == Kind::Uint8)
                 && column.shape[axis as usize + column.shape.len() - 4] <= 4
         })
     };
@@ -47,9 +46,14 @@ pub(super) fn conversions(samples: &Samples, floats: Kind) -> Vec<Conversion> {
                 integers: *integers,
                 channels,
                 pads_fully: *pads_fully,
+                adds_channel_axis: false,
             }));
         }
     }
     all.dedup();
+    if samples.media().is_some_and(|media| media.decoder.lacks_channel_axis()) {
+        let with_axis = |plain: &Conversion| Conversion { adds_channel_axis: true, ..*plain };
+        all.extend(all.iter().map(with_axis).collect::<Vec<_>>());
+    }
     all
 }

@@ -4,9 +4,12 @@ use super::column::Column;
 use super::example::InputSpec;
 use super::folder::{self, FolderListing};
 use super::images::ImageFolder;
+use super::media::MediaFiles;
 use super::numpy::Unpacked;
 use super::options::DataOptions;
 use super::part::Part;
+use super::preprocessor;
+use super::sound::SoundFolder;
 use super::text::Text;
 use crate::error::{Error, Result};
 use crate::libtorch::GivenCall;
@@ -25,18 +28,19 @@ pub struct Dataset {
 pub(super) enum Source {
     Parts(Vec<Part>),
     Images(ImageFolder),
+    Sound(SoundFolder),
     Text(Text),
     Calls(Vec<GivenCall>),
 }
 
 impl Dataset {
     /// Opens a safetensors, `.npz` or `.npy` file laid out as for [`Self::from_tensors`], a folder of
-    /// those, or a folder of images. Samples are read as they are needed.
+    /// those, or a folder of images or of sound. Samples are read as they are needed.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         Self::open_with(path, &DataOptions::default())
     }
 
-    /// Like [`Self::open`], with settings for images. With a tokenizer, it also opens plain lines of
+    /// Like [`Self::open`], with settings for images and sound. With a tokenizer, it also opens plain lines of
     /// text, JSON Lines, CSV and TSV.
     pub fn open_with(path: impl AsRef<Path>, options: &DataOptions) -> Result<Self> {
         let path = path.as_ref();
@@ -49,8 +53,15 @@ impl Dataset {
         };
         let source = match (listing, &options.tokenizer) {
             (FolderListing::Images(files), _) => {
-                Source::Images(ImageFolder::open(path, files, options)?)
+                let preset = options.preprocessor.as_deref().map(preprocessor::for_images);
+                let files = MediaFiles::new(path, files);
+                Source::Images(ImageFolder::open(files, options, preset.transpose()?)?)
             }
+            (FolderListing::Sound(files), _) => Source::Sound(SoundFolder {
+                preset: options.preprocessor.as_deref().map(preprocessor::for_sound).transpose()?,
+                files: MediaFiles::new(path, files),
+                options: options.clone(),
+            }),
             (FolderListing::Text(files), Some(tokenizer)) => {
                 Source::Text(Text::open(&origin, &files, tokenizer, options)?)
             }
@@ -58,21 +69,32 @@ impl Dataset {
                 files.iter().map(|file| Part::open(file, &mut unpacked)).collect::<Result<_>>()?,
             ),
         };
-        if options.has_image_settings() && !matches!(source, Source::Images(_)) {
-            tracing::warn!(
-                "{origin} holds no images, so --resize, --crop, --mean and --std have no effect on it"
-            );
-        }
-        if options.has_text_settings() && !matches!(source, Source::Text(_)) {
-            tracing::warn!(
-                "{origin} holds no text, so --tokenizer and its settings have no effect on it"
-            );
+        let is_images = matches!(source, Source::Images(_));
+        let is_sound = matches!(source, Source::Sound(_));
+        let is_text = matches!(source, Source::Text(_));
+        let idle_settings = [
+            (
+                options.has_image_settings() && !is_images,
+                "images, so --resize, --crop, --letterbox, --mean and --std have",
+            ),
+            (
+                options.has_sound_settings() && !is_sound,
+                "sound, so --sample-rate, --mel-bins and --duration have",
+            ),
+            (
+                options.preprocessor.is_some() && !is_images && !is_sound,
+                "images or sound, so --preprocessor has",
+            ),
+            (options.has_text_settings() && !is_text, "text, so --tokenizer and its settings have"),
+        ];
+        for (_, settings) in idle_settings.iter().filter(|(is_idle, _)| *is_idle) {
+            tracing::warn!("{origin} holds no {settings} no effect on it");
         }
         Ok(Self { origin, source })
     }
 
     /// One tensor per argument of the model, by name, with samples along axis 0, and optionally
-    /// `labels`. A lone tensor fits the only required argument whatever its name. The items of
+    /// `labels`, and `groups` with the number of each sample's query. A lone tensor fits the only required argument whatever its name. The items of
     /// lists, tuples and dicts have dotted names: `past.0`, `features.input_ids`.
     pub fn from_tensors<S: Into<String>>(
         tensors: impl IntoIterator<Item = (S, Tensor)>,
@@ -118,7 +140,8 @@ impl Dataset {
     pub fn sample_count(&self) -> usize {
         match &self.source {
             Source::Parts(parts) => parts.iter().map(|part| part.rows().unwrap_or(1)).sum(),
-            Source::Images(images) => images.files.len(),
+            Source::Images(images) => images.files.paths.len(),
+            Source::Sound(sound) => sound.files.paths.len(),
             Source::Text(text) => text.tokens.count(),
             Source::Calls(calls) => calls.len(),
         }

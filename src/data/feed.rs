@@ -271,6 +271,11 @@ impl Feed {
         }
     }
 
+    /// The query that each sample of the batch belongs to, if the data tells.
+    pub fn queries(&self, batch: Batch) -> Result<Option<Vec<i64>>> {
+        self.samples().queries(&self.members(batch)[..batch.samples.min(batch.size)])
+    }
+
     pub fn specs(&self, batch: Batch) -> Result<Vec<InputSpec>> {
         let spec = |(name, tensor): (String, Tensor)| {
             Ok(InputSpec::new(Some(name), tensor.size(), tensor.f_kind()?))

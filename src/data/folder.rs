@@ -6,12 +6,14 @@ use walkdir::WalkDir;
 
 const TENSORS: [&str; 3] = ["safetensors", "npz", "npy"];
 const IMAGES: [&str; 6] = ["jpg", "jpeg", "jpe", "jfif", "png", "webp"];
+const SOUND: [&str; 4] = ["wav", "wave", "flac", "mp3"];
 const TEXT: [&str; 6] = ["txt", "text", "csv", "tsv", "jsonl", "ndjson"];
 
 /// Each list is in the order of the names.
 pub(super) enum FolderListing {
     Tensors(Vec<PathBuf>),
     Images(Vec<PathBuf>),
+    Sound(Vec<PathBuf>),
     Text(Vec<PathBuf>),
 }
 
@@ -21,6 +23,10 @@ pub(super) fn extension(path: &Path) -> String {
 
 pub(super) fn holds_tensors(path: &Path) -> bool {
     TENSORS.contains(&extension(path).as_str())
+}
+
+pub(super) fn holds_sound(path: &Path) -> bool {
+    SOUND.contains(&extension(path).as_str())
 }
 
 /// What systems leave in folders unasked.
@@ -75,16 +81,21 @@ fn refuse_missing(dangling_links: &[PathBuf], extensions: &[&str]) -> Result<()>
 pub(super) fn list(folder: &Path, has_tokenizer: bool) -> Result<FolderListing> {
     let Contents { files, dangling_links } = contents(folder)?;
     let of = |known: &[&str]| with_extension(&files, known);
+    let sound = of(&SOUND);
     let (listing, extensions) = match (of(&TENSORS), of(&IMAGES), of(&TEXT)) {
         (.., text) if has_tokenizer && !text.is_empty() => (FolderListing::Text(text), &TEXT[..]),
+        // Tensors beside sound are likely made from it, and a few images its covers.
+        (tensors, images, _) if tensors.is_empty() && sound.len() > images.len() => {
+            (FolderListing::Sound(sound), &SOUND[..])
+        }
         (tensors, images, _) if tensors.len() > images.len() => {
             (FolderListing::Tensors(tensors), &TENSORS[..])
         }
         (_, images, _) if !images.is_empty() => (FolderListing::Images(images), &IMAGES[..]),
         (.., text) => {
-            refuse_missing(&dangling_links, &[&TENSORS[..], &IMAGES, &TEXT].concat())?;
+            refuse_missing(&dangling_links, &[&TENSORS[..], &IMAGES, &SOUND, &TEXT].concat())?;
             let reason = if text.is_empty() {
-                "it holds no JPEG, PNG, WebP, safetensors, .npz or .npy files"
+                "it holds no JPEG, PNG, WebP, WAV, FLAC, MP3, safetensors, .npz or .npy files"
             } else {
                 "it holds text, which needs --tokenizer"
             };
@@ -100,8 +111,10 @@ pub(super) fn list(folder: &Path, has_tokenizer: bool) -> Result<FolderListing> 
             link.display()
         );
     }
-    let (FolderListing::Tensors(taken) | FolderListing::Images(taken) | FolderListing::Text(taken)) =
-        &listing;
+    let (FolderListing::Tensors(taken)
+    | FolderListing::Images(taken)
+    | FolderListing::Sound(taken)
+    | FolderListing::Text(taken)) = &listing;
     let first_other = files.iter().enumerate().find(|(at, path)| taken.get(*at) != Some(path));
     if let Some((_, path)) = first_other {
         tracing::info!(

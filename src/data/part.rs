@@ -1,8 +1,8 @@
 //! The tensors of one file.
 
 use super::archive::Fault;
-use super::binding::LABELS;
-use super::column::Column;
+use super::column::{Column, LABELS};
+use super::folder;
 use super::numpy::{self, Unpacked};
 use super::safetensors_file;
 use crate::error::{Error, Result};
@@ -32,6 +32,7 @@ impl Part {
                 _ if image::guess_format(&start).is_ok() && start.get(8) != Some(&b'{') => {
                     Err("this is one image; give its folder".into())
                 }
+                _ if folder::holds_sound(path) => Err("this is one sound; give its folder".into()),
                 _ => safetensors_file::read(path),
             }
         };
@@ -65,6 +66,10 @@ impl Part {
 
     pub fn labels(&self) -> Option<usize> {
         self.columns.iter().position(|column| column.name == LABELS)
+    }
+
+    pub fn groups(&self) -> Option<usize> {
+        self.columns.iter().position(Column::holds_groups)
     }
 
     /// The length of the first axis, if all tensors agree on it. A scalar holds for every row.

@@ -1,11 +1,11 @@
 //! Finds how a dataset fits a model, by trying: what a file holds, which types, and which batch size.
 
-use super::binding::LABELS;
 use super::callee::Callee;
-use super::column::{Column, Storage};
+use super::column::{Column, GROUPS, LABELS, Storage};
 use super::conversions::conversions;
 use super::dataset::{Dataset, Source};
 use super::feed::{Batch, Feed};
+use super::media::Media;
 use super::packing::Packing;
 use super::part::Part;
 use super::samples::{Layout, Samples};
@@ -38,9 +38,12 @@ impl Feed {
             }
             Source::Text(text) => Self::of_text(origin, text, target, batch_size)?,
             Source::Images(images) => {
-                let needs = (target.images)(&|needs| images.geometry(needs).crop);
-                let part = images.into_part(origin.clone(), needs)?;
-                Self::of_parts(origin, vec![part], target, batch_size)?
+                let media = images.into_media(&origin, target)?;
+                Self::of_media(origin, media, target, batch_size)?
+            }
+            Source::Sound(sound) => {
+                let media = sound.into_media(&origin, target)?;
+                Self::of_media(origin, media, target, batch_size)?
             }
             Source::Calls(calls) => {
                 let samples = Samples::new(Vec::new(), calls, target.signature)?;
@@ -74,6 +77,16 @@ impl Feed {
         };
         let samples = Samples::new(parts, Vec::new(), &wiring.data)?;
         Self::of_sequences(origin, samples, target, wiring, None)?.confirmed(target, batch_size)
+    }
+
+    fn of_media(
+        origin: String,
+        media: Media,
+        target: &Callee,
+        batch_size: Option<usize>,
+    ) -> Result<Self> {
+        let part = Part::new(origin.clone(), Column::of_media(media)?)?;
+        Self::of_parts(origin, vec![part], target, batch_size)
     }
 
     fn of_text(
@@ -256,17 +269,17 @@ fn layouts(
 /// What to say after the model has failed on the data.
 fn advice(samples: &Samples, packing: Option<&Packing>) -> String {
     let remedy = samples.columns().find_map(|column| match (&column.storage, column.kind) {
-        (Storage::Pictures(_), _) => Some("; --crop sets the size of the images"),
+        (Storage::Media(media), _) => Some(media.decoder.advice()),
         (Storage::Tokens(..), _) => {
-            Some("; check that the tokenizer is the model's own, and --max-length")
+            Some("check that the tokenizer is the model's own, and --max-length")
         }
         (_, Kind::Uint8) if column.shape.len() > 2 => Some(
-            "; pixels in uint8 are not normalised here, so convert them or give a folder of images",
+            "pixels in uint8 are not normalised here, so convert them or give a folder of images",
         ),
         _ => None,
     });
     let uneven = samples.parts.first().and_then(Part::unevenness).filter(|_| packing.is_none());
-    uneven.map_or(remedy.unwrap_or_default().to_owned(), |uneven| format!("; {uneven}"))
+    uneven.as_deref().or(remedy).map_or(String::new(), |advice| format!("; {advice}"))
 }
 
 /// In a folder, `.npy` files are the arguments and the labels if they have those names, and else samples.
@@ -274,7 +287,7 @@ fn join_arrays(origin: &str, mut parts: Vec<Part>, signature: &Signature) -> Res
     let mut arrays: Vec<&mut Part> =
         parts.iter_mut().filter(|part| part.origin.to_lowercase().ends_with(".npy")).collect();
     let is_known = |name: &str| {
-        name == LABELS
+        [LABELS, GROUPS].contains(&name)
             || signature.arguments.iter().any(|argument| {
                 name.split('.').next() == Some(&argument.name)
                     && argument.ty != crate::libtorch::Type::Tensor

@@ -2,6 +2,7 @@
 
 use super::binding::Binding;
 use super::column::{Column, Storage, is_float, is_signed_integer};
+use super::media::Media;
 use super::packing::{self, Packing};
 use super::part::Part;
 use super::positions::Roles;
@@ -32,6 +33,8 @@ pub(super) struct Conversion {
     pub channels: Option<[i64; 2]>,
     /// Text is padded to its full length, for a model that takes no other.
     pub pads_fully: bool,
+    /// Sound gets an axis for its one channel.
+    pub adds_channel_axis: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -108,6 +111,14 @@ impl Samples {
         })
     }
 
+    /// Nothing unless the data is images or sound.
+    pub fn media(&self) -> Option<&Media> {
+        self.columns().find_map(|column| match &column.storage {
+            Storage::Media(media) => Some(&**media),
+            _ => None,
+        })
+    }
+
     pub fn unused_columns(&self) -> impl Iterator<Item = &Column> {
         let is_unused = |at: usize| !is_used(&self.parts[0], &self.bindings[0], at);
         self.columns().enumerate().filter(move |(at, _)| is_unused(*at)).map(|(_, column)| column)
@@ -175,7 +186,11 @@ impl Samples {
             index.extend((0..rows).map(|row| Sample {
                 part,
                 row,
-                group: unpadded.map_or(group, |tokens| tokens.length(row)),
+                group: match (unpadded, self.media()) {
+                    (Some(tokens), _) => tokens.length(row),
+                    (_, Some(media)) => media.groups[row],
+                    _ => group,
+                },
             }));
         }
         (self.layout, self.index) = (layout, index);
@@ -185,13 +200,9 @@ impl Samples {
         self.parts.get(self.index[sample].part).map(|part| part.origin.as_str())
     }
 
-    /// The file that the sample is decoded from, if it is an image.
-    pub fn image_file(&self, sample: usize) -> Option<&std::path::Path> {
-        let Sample { part, row, .. } = self.index[sample];
-        self.parts.get(part)?.columns.iter().find_map(|column| match &column.storage {
-            Storage::Pictures(pictures) => Some(pictures.files[row].as_path()),
-            _ => None,
-        })
+    /// The file that the sample is decoded from, if it is an image or a sound.
+    pub fn media_file(&self, sample: usize) -> Option<&std::path::Path> {
+        Some(&self.media()?.files.paths[self.index[sample].row])
     }
 
     /// Fresh tensors, which the model may overwrite. The samples are of one group.
@@ -219,6 +230,18 @@ impl Samples {
         column.map(|column| self.read(samples, column)).transpose()
     }
 
+    /// The query that each sample belongs to, if the data tells.
+    pub fn queries(&self, samples: &[usize]) -> Result<Option<Vec<i64>>> {
+        let mut queries = Vec::new();
+        for sample in samples {
+            let part = self.parts.get(self.index[*sample].part);
+            let Some(column) = part.and_then(Part::groups) else { return Ok(None) };
+            let found = self.read(&[*sample], column)?.f_to_kind(Kind::Int64)?.f_flatten(0, -1)?;
+            queries.extend(Vec::<i64>::try_from(found)?);
+        }
+        Ok(Some(queries))
+    }
+
     fn read(&self, samples: &[usize], at: usize) -> Result<Tensor> {
         let mut pieces = Vec::new();
         for run in samples.chunk_by(|a, b| {
@@ -239,7 +262,7 @@ impl Samples {
     }
 
     fn convert(&self, mut tensor: Tensor) -> Result<Tensor> {
-        let Conversion { floats, integers, channels, .. } = self.conversion;
+        let Conversion { floats, integers, channels, adds_channel_axis, .. } = self.conversion;
         let kind = match tensor.f_kind()? {
             kind if is_signed_integer(kind) => integers,
             kind => floats.filter(|_| is_float(kind)),
@@ -248,6 +271,9 @@ impl Samples {
             channels.filter(|[from, _]| tensor.dim() == 4 && tensor.size()[*from as usize] <= 4)
         {
             tensor = tensor.f_movedim(from, to)?.f_contiguous()?;
+        }
+        if adds_channel_axis && tensor.f_is_floating_point()? {
+            tensor = tensor.f_unsqueeze(1)?;
         }
         Ok(kind.map_or(Ok(tensor.shallow_clone()), |kind| tensor.f_to_kind(kind))?)
     }
@@ -264,5 +290,5 @@ pub(super) fn first_with_nan(tensors: Vec<(String, Tensor)>) -> Result<Option<St
 }
 
 fn is_used(part: &Part, bindings: &[Binding], column: usize) -> bool {
-    part.labels() == Some(column) || bindings.iter().any(|binding| binding.uses(column))
+    !part.columns[column].is_input() || bindings.iter().any(|binding| binding.uses(column))
 }

@@ -3,11 +3,14 @@
 use super::Feed;
 use super::content::tensor_bytes;
 use crate::error::Result;
+use indexmap::IndexMap;
 use sha2::{Digest, Sha256};
 use std::collections::HashSet;
 
 const CHECKED_ONE_IN: usize = 5;
 const LEAST_CHECKED: usize = 4;
+/// With fewer, one query would be too large a part.
+const LEAST_QUERIES_TO_SPLIT: usize = 5;
 
 /// Equal for samples with equal inputs, whatever their labels and wherever they are kept.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -15,15 +18,24 @@ pub(crate) struct Fingerprint([u8; 32]);
 
 impl Feed {
     /// A random choice, as files are often sorted by class. The samples keep their order. Of a
-    /// stream, it is the end.
-    pub fn random_part(&self, count: usize, seed: u64) -> Self {
+    /// stream, it is the end. The documents of a query stay together, so the count is then not exact.
+    pub fn random_part(&self, count: usize, seed: u64) -> Result<Self> {
         if self.is_stream() {
-            return self.at_positions(|position| position + count >= self.sample_count());
+            return Ok(self.at_positions(|position| position + count >= self.sample_count()));
         }
         let mut generator = fastrand::Rng::with_seed(seed);
+        let all: Vec<usize> = (0..self.sample_count()).map(|at| self.sample_at(at)).collect();
+        let queries = self.samples().queries(&all)?.filter(|queries| queries.len() == all.len());
+        let mut sizes = IndexMap::<i64, usize>::new();
+        queries.iter().flatten().for_each(|query| *sizes.entry(*query).or_default() += 1);
+        if let Some(queries) = queries.filter(|_| sizes.len() >= LEAST_QUERIES_TO_SPLIT) {
+            let wanted = (count * sizes.len()).div_ceil(all.len());
+            let chosen = generator.choose_multiple(sizes.into_keys(), wanted);
+            return Ok(self.at_positions(|position| chosen.contains(&queries[position])));
+        }
         let chosen: HashSet<usize> =
             generator.choose_multiple(0..self.sample_count(), count).into_iter().collect();
-        self.at_positions(|position| chosen.contains(&position))
+        Ok(self.at_positions(|position| chosen.contains(&position)))
     }
 
     /// The samples to measure on, and up to `most` others to check that on. Nothing if there are too few.
@@ -75,8 +87,8 @@ impl Feed {
     fn fingerprint(&self, position: usize) -> Result<Fingerprint> {
         let samples = self.samples();
         let sample = self.sample_at(position);
-        // Reading an image takes a small part of the time that decoding it does.
-        if let Some(path) = samples.image_file(sample) {
+        // Reading a file takes a small part of the time that decoding it does.
+        if let Some(path) = samples.media_file(sample) {
             let bytes = std::fs::read(path).map_err(|error| crate::Error::file(path, error))?;
             return Ok(Fingerprint(Sha256::digest(bytes).into()));
         }

@@ -35,15 +35,18 @@ pub(crate) fn raw_pixels(
     shape: [i64; 3],
     options: (tch::Kind, Device),
 ) -> Option<PixelRange> {
-    let reach = |white: f64| {
-        let mut image = Tensor::f_zeros([&[2], &shape[..]].concat(), options).ok()?;
+    let reach_as = |kind: tch::Kind, white: f64| {
+        let mut image = Tensor::f_zeros([&[2], &shape[..]].concat(), (kind, options.1)).ok()?;
         drop(image.f_narrow(2, 0, shape[1] / 2).ok()?.f_fill_(white).ok()?);
         first_input(graph, method, &image, options.1).or_else(|| {
             image = image.f_movedim(1, 3).ok()?;
             first_input(graph, method, &image, options.1)
         })
     };
-    let (low, high) = reach(1.0)?;
+    let reach = |white: f64| reach_as(options.0, white);
+    let Some((low, high)) = reach(1.0) else {
+        return reach_as(tch::Kind::Uint8, 255.0).map(|_| PixelRange::Uint8);
+    };
     let is_untouched = low.abs() < 1e-3 && (high - 1.0).abs() < 1e-3;
     // Inception's `transform_input` fits neither: it takes images that are normalised already.
     match reach(255.0)? {

@@ -1,7 +1,7 @@
 //! What a model takes, and data that is fitted to that.
 
 use super::Model;
-use crate::data::{Callee, Dataset, Feed, ImageNeeds, InputSpec};
+use crate::data::{Callee, Dataset, Feed, InputSpec};
 use crate::error::{Error, Result};
 use crate::graph::{ExportedInput, Graph, Method};
 use crate::import;
@@ -91,31 +91,6 @@ impl Model {
         let examples = self.example_inputs().unwrap_or_default();
         let example = examples.first().map_or(&[][..], |first| &first.shape);
         let floats = self.graph.as_ref().map_or(Kind::Float, Graph::float_kind);
-        let images = |side_for: &dyn Fn(ImageNeeds) -> u32| {
-            let side = if let [_, _, height, width] = example {
-                u32::try_from(*height).ok().filter(|_| height == width)
-            } else {
-                None
-            };
-            let mut needs = ImageNeeds { side, ..ImageNeeds::default() };
-            if let Some((graph, method)) = self
-                .graph
-                .as_ref()
-                .ok()
-                .and_then(|graph| Some((graph, graph.method(&self.method).ok()?)))
-            {
-                let method = Method { signature: signature.clone(), body: method.body };
-                let side = side_for(needs).into();
-                needs.is_grey = import::takes_grey(graph, &method);
-                needs.raw = import::raw_pixels(
-                    graph,
-                    &method,
-                    [if needs.is_grey { 1 } else { 3 }, side, side],
-                    (floats, self.device),
-                );
-            }
-            needs
-        };
         let example_batch_size = example
             .first()
             .and_then(|size| usize::try_from(*size).ok())
@@ -134,7 +109,8 @@ impl Model {
                 floats,
                 example_batch_size,
                 most_samples: most_samples.unwrap_or(usize::MAX),
-                images: &images,
+                media_input: &|| self.media_input(signature),
+                pixel_range: &|shape| self.pixel_range(signature, shape),
             },
             batch_size,
         )

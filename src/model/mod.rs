@@ -1,6 +1,7 @@
 //! A model file, loaded.
 
 mod inputs;
+mod media;
 
 pub(crate) use inputs::FeedOptions;
 

@@ -32,7 +32,7 @@ impl FittingData {
             },
         );
         let Some((source, count)) = offers.max_by_key(|(_, count)| *count) else { return Ok(None) };
-        let held_back = source.random_part(count, seed);
+        let held_back = source.random_part(count, seed)?;
         let fingerprints = held_back.fingerprints()?;
         let mut rest = self.clone();
         for feed in [&mut rest.calibration, &mut rest.training].into_iter().flatten() {

@@ -16,7 +16,7 @@ mod state;
 
 pub(crate) use calls::{Caller, Carried};
 pub(super) use roles::{Given, Wiring};
-pub(crate) use roles::{decoder_method, has_state_argument};
+pub(crate) use roles::{decoder_method, encoder_of, has_state_argument};
 
 use super::feed::{Batch, Calls, Feed, Sequencing, Step};
 use super::state_spec::StateSpec;

@@ -1,6 +1,6 @@
 //! What each argument of a method is for, going by its name, its type, and what the data has.
 
-use crate::data::binding::{Binding, LABELS};
+use crate::data::binding::Binding;
 use crate::data::callee::Callee;
 use crate::data::column::{Column, is_float, is_signed_integer};
 use crate::error::{Error, Result};
@@ -93,7 +93,10 @@ pub(crate) fn decoder_method(methods: &[Signature]) -> Option<&Signature> {
     encoder_of(methods, decoder).map(|_| decoder)
 }
 
-fn encoder_of<'a>(methods: &'a [Signature], decoder: &Signature) -> Option<&'a Signature> {
+pub(crate) fn encoder_of<'a>(
+    methods: &'a [Signature],
+    decoder: &Signature,
+) -> Option<&'a Signature> {
     methods.iter().find(|method| method.name.contains("encod") && method.name != decoder.name)
 }
 
@@ -212,7 +215,7 @@ impl Given<'_> {
     fn starts_with_tokens(self, arguments: &[Argument]) -> bool {
         let Self::Columns(columns) = self else { return true };
         let named = columns.iter().find(|column| column.name == arguments[0].name);
-        let first = named.or_else(|| columns.iter().find(|column| column.name != LABELS));
+        let first = named.or_else(|| columns.iter().find(|column| column.is_input()));
         first.is_some_and(|column| is_signed_integer(column.kind) && column.shape.len() == 2)
     }
 }

@@ -1,11 +1,11 @@
 //! Text files as columns of tokens.
 
+mod labels;
 mod records;
 mod table;
 mod tokenizer;
 
-use super::binding::LABELS;
-use super::column::Column;
+use super::column::{Column, GROUPS, LABELS};
 use super::folder;
 use super::options::DataOptions;
 use super::part::Part;
@@ -14,11 +14,11 @@ use super::tokens::{Field, Token, Tokens};
 use crate::error::{Error, Result};
 use crate::libtorch::{Signature, Type};
 use crate::limits;
+use indexmap::IndexSet;
 use records::Record;
-use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use tch::{Kind, Tensor};
+use tch::Tensor;
 
 #[derive(Debug)]
 pub(super) struct Text {
@@ -27,6 +27,8 @@ pub(super) struct Text {
     labels: Vec<Option<String>>,
     /// For each sample, the tokens that a decoder should answer.
     pub targets: Option<Vec<Vec<i64>>>,
+    /// For each sample, the number of its query.
+    groups: Option<Vec<i64>>,
 }
 
 impl Text {
@@ -70,13 +72,17 @@ impl Text {
                     |sample: &Vec<Token>| sample.iter().map(|token| token.id.into()).collect();
                 all.samples.iter().map(ids).collect()
             });
+        let mut queries = IndexSet::new();
+        let groups = (records.iter())
+            .map(|record| Some(queries.insert_full(record.group.as_ref()?).0 as i64))
+            .collect();
         let labels = records.into_iter().map(|record| record.label).collect();
-        Ok(Self { tokens: Arc::new(tokens), labels, targets })
+        Ok(Self { tokens: Arc::new(tokens), labels, targets, groups })
     }
 
     /// For a model whose labels are its next tokens.
     pub fn without_labels(&self) -> Self {
-        Self { tokens: self.tokens.clone(), labels: vec![None], targets: None }
+        Self { tokens: self.tokens.clone(), labels: vec![None], targets: None, groups: None }
     }
 
     /// The columns are named for the method's arguments.
@@ -115,10 +121,13 @@ impl Text {
             .map(|(name, field)| Column::of_tokens(name, &self.tokens, field))
             .collect();
         columns.extend(
-            labels(&origin, &self.labels)?
+            labels::parse(&origin, &self.labels)?
                 .map(|labels| Column::in_memory(LABELS.to_owned(), labels))
                 .transpose()?,
         );
+        if let Some(groups) = &self.groups {
+            columns.push(Column::in_memory(GROUPS.to_owned(), Tensor::f_from_slice(groups)?)?);
+        }
         Part::new(origin, columns)
     }
 }
@@ -129,14 +138,14 @@ fn read(path: &Path, options: &DataOptions) -> Result<Vec<Record>> {
     let delimited =
         |usual: u8| table::delimited(&text, usual, &|rows| records::has_header(rows, options));
     let table = match folder::extension(path).as_str() {
-        "jsonl" | "ndjson" | "json" => table::json_lines(&text),
+        "jsonl" | "ndjson" | "json" => table::json_lines(&text, &options.label_columns),
         "csv" => delimited(b','),
         "tsv" | "tab" => delimited(b'\t'),
-        _ if lines().all(|line| line.starts_with("{\"")) => table::json_lines(&text),
+        _ if lines().all(|line| line.starts_with("{\"")) => {
+            table::json_lines(&text, &options.label_columns)
+        }
         _ if lines().all(|line| line.contains('\t'))
-            || options.label_column.is_some()
-            || options.target_column.is_some()
-            || !options.text_columns.is_empty() =>
+            || options.named_columns().next().is_some() =>
         {
             delimited(b'\t')
         }
@@ -150,40 +159,4 @@ fn read(path: &Path, options: &DataOptions) -> Result<Vec<Record>> {
         records::records(table, options).map_err(|cause| Error::file(path, cause))?;
     tracing::info!("{}: {columns}{notes}", path.display());
     Ok(records)
-}
-
-/// Whole numbers are classes, other numbers are scores, and words are classes in their order.
-fn labels(origin: &str, written: &[Option<String>]) -> Result<Option<Tensor>> {
-    let Some(cells) = written.iter().map(Option::as_deref).collect::<Option<Vec<&str>>>() else {
-        if written.iter().any(Option::is_some) {
-            tracing::warn!("{origin}: only some of its files have labels, so none are used");
-        }
-        return Ok(None);
-    };
-    if let Some(numbers) =
-        cells.iter().map(|cell| records::number(cell)).collect::<Option<Vec<f64>>>()
-    {
-        let kind = if numbers.iter().all(|number| number.fract() == 0.0) {
-            Kind::Int64
-        } else {
-            Kind::Float
-        };
-        return Ok(Some(Tensor::f_from_slice(&numbers)?.f_to_kind(kind)?));
-    }
-    let classes: Vec<String> =
-        cells.iter().map(|cell| cell.to_lowercase()).collect::<BTreeSet<_>>().into_iter().collect();
-    if let (Some(_), Some(word)) = (
-        classes.iter().find_map(|class| records::number(class)),
-        classes.iter().find(|class| records::number(class).is_none()),
-    ) {
-        return Err(Error::Data(format!(
-            "{origin}: the label `{word}` is no number, though those of another file are"
-        )));
-    }
-    tracing::info!("{origin}: the classes from 0 on are taken to be {}", classes.join(", "));
-    let numbers: Vec<i64> = cells
-        .iter()
-        .map(|cell| classes.partition_point(|class| *class < cell.to_lowercase()) as i64)
-        .collect();
-    Ok(Some(Tensor::f_from_slice(&numbers)?))
 }

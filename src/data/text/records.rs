@@ -20,11 +20,13 @@ pub(super) struct Record {
     pub label: Option<String>,
     /// What a decoder should answer.
     pub target: Option<String>,
+    /// What names its query.
+    pub group: Option<String>,
 }
 
 impl Record {
     pub fn plain(text: String) -> Self {
-        Self { text, pair: None, label: None, target: None }
+        Self { text, pair: None, label: None, target: None, group: None }
     }
 }
 
@@ -72,7 +74,9 @@ pub(super) fn records(
         all.iter().position(|name| name == wanted).or(by_number).ok_or_else(missing)
     };
     let mut texts = options.text_columns.iter().map(find).collect::<Result<Vec<_>, _>>()?;
-    let label = options.label_column.as_ref().map(find).transpose()?;
+    let label_columns = options.label_columns.iter().map(find).collect::<Result<Vec<_>, _>>()?;
+    let label = label_columns.first().copied();
+    let group = options.group_column.as_ref().map(find).transpose()?;
     let target = options.target_column.as_ref().map(find).transpose()?;
     let is_id = |at: usize| {
         is_among(ID_NAMES, &all[at])
@@ -82,7 +86,9 @@ pub(super) fn records(
     let free: Vec<usize> = (0..width)
         .filter(|at| {
             !texts.contains(at)
-                && label != Some(*at)
+                && !label_columns.contains(at)
+                // The query's own text may name its group.
+                && (group != Some(*at) || is_among(TEXT_NAMES, &all[*at]) || is_prose(&rows, *at))
                 && target != Some(*at)
                 && !is_id(*at)
                 && rows.iter().any(|row| !row.cell(*at).is_empty())
@@ -128,7 +134,7 @@ pub(super) fn records(
         is_among(TARGET_NAMES, &all[*at])
             && !texts.contains(at)
             && rows.iter().all(|row| !row.cell(*at).is_empty())
-            && rows.iter().any(|row| row.cell(*at).contains(' '))
+            && is_prose(&rows, *at)
     };
     let target = target.or_else(|| free.iter().copied().find(is_target));
     label.filter(|at| target != Some(*at)).map_or(Ok(()), |at| refuse_mixed_labels(&rows, at))?;
@@ -141,12 +147,17 @@ pub(super) fn records(
         Ok(Record {
             text: cell(first)?,
             pair: texts.get(1).map(|at| cell(*at)).transpose()?,
-            label: label.map(cell).transpose()?,
+            label: match &label_columns[..] {
+                [_, _, ..] => Some(format!("[{}]", classes(row, &label_columns, &all)?.join(","))),
+                _ => label.map(cell).transpose()?,
+            },
+            group: group.map(cell).transpose()?,
             target: target.map(cell).transpose()?,
         })
     };
     let text_names: Vec<&str> = texts.iter().map(|at| all[*at].as_str()).collect();
     let labels = match (label.filter(|at| target != Some(*at)), target) {
+        _ if label_columns.len() > 1 => format!("labels from {} columns", label_columns.len()),
         (Some(at), _) => format!("labels from `{}`", all[at]),
         (None, Some(at)) => format!("targets from `{}`", all[at]),
         (None, None) => "no labels".to_owned(),
@@ -155,6 +166,23 @@ pub(super) fn records(
         rows.iter().map(record).collect::<Result<_, String>>()?,
         format!("text from the column `{}`, and {labels}", text_names.join("` with `")),
     ))
+}
+
+/// A 0 or a 1 from each of these columns, which have one class each.
+fn classes(row: &Row, columns: &[usize], names: &[String]) -> Result<Vec<&'static str>, String> {
+    let class = |at: &usize| match (number(row.cell(*at)), row.cell(*at).to_lowercase().as_str()) {
+        (Some(0.0), _) | (_, "false") => Ok("0"),
+        (Some(1.0), _) | (_, "true") => Ok("1"),
+        (_, cell) => Err(format!(
+            "line {} has `{cell}` in the column `{}`; each of several label columns must hold 0 or 1",
+            row.line, names[*at]
+        )),
+    };
+    columns.iter().map(class).collect()
+}
+
+fn is_prose(rows: &[Row], at: usize) -> bool {
+    rows.iter().any(|row| row.cell(at).contains(' '))
 }
 
 /// A header has a name that was asked for, or a word above a column of numbers. A known name will
@@ -169,9 +197,7 @@ pub(super) fn has_header(rows: &[Row], options: &DataOptions) -> bool {
         Some(_) => tops_numbers(at),
         None => !is_known_name(cell) && rest.iter().any(|row| row.cell(at) == cell),
     };
-    let asked_for =
-        || options.text_columns.iter().chain(&options.label_column).chain(&options.target_column);
-    words().any(|(_, cell)| asked_for().any(|name| name == cell))
+    words().any(|(_, cell)| options.named_columns().any(|name| name == cell))
         || words().any(|(at, _)| tops_numbers(at))
         || words().any(|(_, cell)| is_known_name(cell)) && !cells().any(is_label)
 }
@@ -214,12 +240,16 @@ fn looks_like_labels(rows: &[Row], at: usize) -> bool {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::data::text::table::{self, json_lines};
+    use crate::data::text::table;
     use crate::testing::seeded;
     use proptest::prelude::*;
 
     fn delimited(text: &str, usual: u8) -> Result<Table, String> {
         table::delimited(text, usual, &|rows| has_header(rows, &DataOptions::default()))
+    }
+
+    fn json_lines(text: &str) -> Result<Table, String> {
+        table::json_lines(text, &[])
     }
 
     fn texts(text: &str, usual: u8) -> Result<Vec<String>, String> {
@@ -235,6 +265,7 @@ mod tests {
         rows.iter()
             .map(|(text, label)| Record {
                 target: None,
+                group: None,
                 text: text.clone(),
                 pair: None,
                 label: Some(label.to_string()),

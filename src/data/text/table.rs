@@ -171,8 +171,9 @@ fn is_quoted_tsv(text: &str) -> bool {
     })
 }
 
-/// Each line is an object, a string, or a list. The file may also be one list of those.
-pub(super) fn json_lines(text: &str) -> Result<Table, String> {
+/// Each line is an object, a string, or a list. The file may also be one list of those. A
+/// list within a record is left out, unless it is in one of the `label_columns`.
+pub(super) fn json_lines(text: &str, label_columns: &[String]) -> Result<Table, String> {
     if limits::json_nesting(text) > limits::CONFIG_NESTING {
         return Err(format!("it nests past the limit of {} levels", limits::CONFIG_NESTING));
     }
@@ -195,7 +196,8 @@ pub(super) fn json_lines(text: &str) -> Result<Table, String> {
             }
         }
     }
-    let cell = |json: Json| match json {
+    let cell = |json: Json, is_label: bool| match json {
+        Json::Array(_) if is_label => json.to_string(),
         Json::String(text) => text.trim().to_owned(),
         Json::Bool(value) => u8::from(value).to_string(),
         Json::Number(number) => number.to_string(),
@@ -211,9 +213,10 @@ pub(super) fn json_lines(text: &str) -> Result<Table, String> {
         };
         let mut cells = Vec::new();
         for (name, value) in entries {
+            let is_label = label_columns.contains(&name);
             let (at, _) = names.insert_full(name);
             cells.resize(cells.len().max(at + 1), String::new());
-            cells[at] = cell(value);
+            cells[at] = cell(value, is_label);
         }
         rows.push(Row { line, cells });
     }

@@ -1,0 +1,99 @@
+//! One sound file as the tensor that a model takes.
+
+use super::file::Recording;
+use super::mel::LogMel;
+use crate::data::archive::Fault;
+use crate::data::media::{Decoder, Extent};
+use crate::limits;
+use std::path::Path;
+use tch::Tensor;
+
+/// Attention over a longer sound would take most of a machine's memory.
+const MOST_SECONDS_BY_DEFAULT: u32 = 30;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(in crate::data) struct SoundFeatures {
+    pub rate: u32,
+    /// Without it, the model gets waveforms.
+    pub mel: Option<LogMel>,
+    /// What each sound is cut or padded to. Without it, each keeps its length.
+    pub seconds: Option<f64>,
+    /// Each waveform gets a mean of 0 and a variance of 1, as wav2vec 2.0's do.
+    pub is_standardized: bool,
+}
+
+impl SoundFeatures {
+    /// Says which setting is out of range.
+    pub fn check(&self) -> Result<(), String> {
+        let (least, most) = limits::SAMPLE_RATES.into_inner();
+        if !limits::SAMPLE_RATES.contains(&self.rate) {
+            return Err(format!("the sample rate must be from {least} to {most} Hz"));
+        }
+        if self.seconds.is_some_and(|seconds| !limits::SOUND_SECONDS.contains(&seconds)) {
+            let (least, most) = limits::SOUND_SECONDS.into_inner();
+            return Err(format!("the duration must be from {least} to {most} seconds"));
+        }
+        let Some(LogMel { bins, window, hop }) = self.mel else { return Ok(()) };
+        if !(1..=limits::MEL_BINS).contains(&bins) {
+            return Err(format!("there must be from 1 to {} mel bins", limits::MEL_BINS));
+        }
+        let overlaps = limits::WINDOW_OVERLAPS;
+        if !(2..=self.rate).contains(&window)
+            || !(window.div_ceil(overlaps)..=window).contains(&hop)
+        {
+            return Err(format!(
+                "a window of {window} samples with a hop of {hop} is past the limits: a window is at most a second long, and from 1 to {overlaps} hops"
+            ));
+        }
+        Ok(())
+    }
+
+    /// How much of each file is read.
+    pub(super) fn most_seconds(&self) -> f64 {
+        self.seconds.unwrap_or(MOST_SECONDS_BY_DEFAULT.into())
+    }
+
+    pub(super) fn extent(&self, recording: &Recording) -> Extent {
+        let own = recording.length_at(self.rate) as i64;
+        let length = self.padded_length(own);
+        match self.mel {
+            Some(LogMel { bins, hop, .. }) => {
+                let frames = length / i64::from(hop);
+                let filled = (own as u64).div_ceil(hop.into()) as i64;
+                Extent { shape: vec![bins.into(), frames], filled: vec![filled.min(frames)] }
+            }
+            None => Extent { shape: vec![length], filled: vec![own.min(length)] },
+        }
+    }
+
+    fn padded_length(&self, own: i64) -> i64 {
+        let fixed = self.seconds.map(|seconds| (seconds * f64::from(self.rate)).round() as i64);
+        fixed.unwrap_or(own).max(self.mel.map_or(1, |mel| mel.window.into()))
+    }
+}
+
+impl Decoder for SoundFeatures {
+    fn decode(&self, path: &Path) -> Result<Tensor, Fault> {
+        let values = Recording::read(path, self.most_seconds())?.resampled(self.rate)?;
+        let own = values.len() as i64;
+        let length = self.padded_length(own);
+        let mut waveform = Tensor::f_from_slice(&values)?.f_narrow(0, 0, own.min(length))?;
+        if self.is_standardized {
+            let deviation = waveform.f_var(false)?.f_add_scalar(1e-7)?.f_sqrt()?;
+            waveform = waveform.f_sub(&waveform.f_mean(None)?)?.f_div(&deviation)?;
+        }
+        let waveform = waveform.f_constant_pad_nd([0, (length - own).max(0)])?;
+        Ok(match self.mel {
+            Some(mel) => mel.of(&waveform, self.rate)?,
+            None => waveform,
+        })
+    }
+
+    fn advice(&self) -> &'static str {
+        "give the model's --preprocessor, or --duration for one length and --mel-bins for log-mel features"
+    }
+
+    fn lacks_channel_axis(&self) -> bool {
+        true
+    }
+}
