@@ -4,11 +4,12 @@ use crate::data::{Batch, Carried, Feed};
 use crate::error::Result;
 use crate::libtorch::Value;
 use crate::metrics::{
-    Answers, Fidelity, Metric, OutputScore, OutputTraits, Scoring, choose_output,
+    Answers, Fidelity, Metric, OutputScore, OutputTraits, Outputs, ScoredBatch, Scoring,
+    are_multi_hot, choose_output,
 };
 use crate::summary::{Evaluation, Reporter};
 use indexmap::IndexMap;
-use tch::Tensor;
+use tch::{Device, Tensor};
 
 /// Gives a model's result for a batch, given what it has carried from the one before.
 pub(crate) type Runner<'a> = &'a dyn Fn(Batch, &mut Carried) -> Result<Value>;
@@ -37,29 +38,32 @@ impl Evaluator {
         let perplexity = feed.generates().then(|| "perplexity".parse()).transpose()?;
         let metric = self.metric.as_ref().or(perplexity.as_ref());
         progress.each("evaluating", feed.scored_batches(), |batch| -> Result<()> {
-            let result = model(batch, &mut of_model)?;
+            let result = self.outputs(&model(batch, &mut of_model)?, feed, batch)?;
             let wanted = reference.map(|run| run(batch, &mut of_reference)).transpose()?;
-            let labels =
-                feed.labels(batch)?.map(|labels| without_filling(labels, batch)).transpose()?;
-            let (name, chosen) = self.chosen_output(&result, feed, batch)?;
-            let chosen_reference = wanted
-                .as_ref()
-                .map(|wanted| self.chosen_output(wanted, feed, batch))
-                .transpose()?;
+            let wanted = wanted.map(|wanted| self.outputs(&wanted, feed, batch)).transpose()?;
+            let labels = labels_of(feed, batch)?;
+            let queries = feed.queries(batch)?;
+            let scored = ScoredBatch {
+                model: &result,
+                reference: wanted.as_ref(),
+                labels: labels.as_ref(),
+                queries: queries.as_deref(),
+                samples: batch.samples,
+            };
+            self.add_to_metric(metric, &mut scoring, &scored)?;
             let chosen_answers = Answers {
-                output: &chosen,
-                reference: chosen_reference.as_ref().map(|(_, tensor)| tensor),
+                output: &result.chosen,
+                reference: wanted.as_ref().map(|wanted| &wanted.chosen),
                 labels: labels.as_ref(),
                 follows_inputs: true,
                 may_have_classes: true,
             };
-            self.add_to_metric(metric, &mut scoring, &chosen_answers)?;
             let is_for_vectors = matches!(&scoring, Some(Ok(scoring)) if scoring.is_for_vectors());
 
             let mut references = tensors_of(wanted.as_ref(), feed, batch)?;
             for (output_name, output) in tensors_of(Some(&result), feed, batch)? {
                 let reference = references.swap_remove(&output_name);
-                let answers = match output_name == name {
+                let answers = match output_name == result.name {
                     true => Answers { may_have_classes: !is_for_vectors, ..chosen_answers },
                     false => Answers {
                         output: &output,
@@ -73,12 +77,13 @@ impl Evaluator {
                 fidelity.add(&Answers { follows_inputs, ..answers }, &self.traits)?;
             }
             // An output that only the reference gives has lost all of its elements.
-            for (lost_name, reference) in references.iter().filter(|(lost, _)| {
-                chosen_reference.as_ref().is_some_and(|(chosen, _)| chosen != *lost)
-            }) {
+            for (lost_name, reference) in references
+                .iter()
+                .filter(|(lost, _)| wanted.as_ref().is_some_and(|wanted| wanted.name != **lost))
+            {
                 outputs.entry(lost_name.clone()).or_default().add_missing(reference);
             }
-            chosen_name = name;
+            chosen_name = result.name;
             Ok(())
         })?;
         // A metric that nobody asked for is left out if it turns out not to fit.
@@ -107,16 +112,36 @@ impl Evaluator {
     /// Finds on one batch what would otherwise fail only after the model is compressed.
     pub fn check(&self, model: Runner, feed: &Feed) -> Result<()> {
         let batch = feed.batch_of(0, 1);
-        let (_, output) =
-            self.chosen_output(&model(batch, &mut Carried::default())?, feed, batch)?;
-        let labels = feed.labels(batch)?;
-        self.metric.as_ref().map_or(Ok(()), |metric| {
-            Scoring::new(Some(metric), &output, labels.as_ref())?.add(
-                &output,
-                Some(&output),
-                labels.as_ref(),
-            )
-        })
+        let outputs = self.outputs(&model(batch, &mut Carried::default())?, feed, batch)?;
+        let labels = labels_of(feed, batch)?;
+        let queries = feed.queries(batch)?;
+        let scored = ScoredBatch {
+            model: &outputs,
+            reference: Some(&outputs),
+            labels: labels.as_ref(),
+            queries: queries.as_deref(),
+            samples: batch.samples,
+        };
+        (self.metric.as_ref())
+            .map_or(Ok(()), |metric| Scoring::new(Some(metric), &scored)?.add(&scored))
+    }
+
+    /// Whether some sample has several of the output's classes, or none.
+    pub fn has_multi_hot_labels(&self, model: Runner, feed: &Feed) -> Result<bool> {
+        let first = feed.batch_of(0, 1);
+        if feed.labels(first)?.is_none_or(|labels| labels.dim() != 2) || feed.generates() {
+            return Ok(false);
+        }
+        let output = self.outputs(&model(first, &mut Carried::default())?, feed, first)?.chosen;
+        let [_, classes] = output.size()[..] else { return Ok(false) };
+        for batch in feed.batches(usize::MAX) {
+            if let Some(labels) = feed.labels(batch)?
+                && are_multi_hot(&labels, classes)?
+            {
+                return Ok(true);
+            }
+        }
+        Ok(false)
     }
 
     /// Starts the metric at the first batch. Only one that was asked for fails the evaluation.
@@ -124,14 +149,13 @@ impl Evaluator {
         &self,
         metric: Option<&Metric>,
         scoring: &mut Option<Result<Scoring>>,
-        answers: &Answers,
+        batch: &ScoredBatch,
     ) -> Result<()> {
-        let Answers { output, reference, labels, .. } = *answers;
-        let start = || Scoring::new(metric, reference.unwrap_or(output), labels);
+        let start = || Scoring::new(metric, batch);
         let updated = scoring
             .take()
             .unwrap_or_else(start)
-            .and_then(|mut scoring| scoring.add(output, reference, labels).map(|()| scoring));
+            .and_then(|mut scoring| scoring.add(batch).map(|()| scoring));
         match updated {
             Err(error) if self.metric.is_some() => Err(error),
             other => {
@@ -151,23 +175,29 @@ impl Evaluator {
             || feed.specs(batch)?.iter().any(|input| input.shape.first() == Some(&rows)))
     }
 
-    fn chosen_output(&self, result: &Value, feed: &Feed, batch: Batch) -> Result<(String, Tensor)> {
+    fn outputs(&self, result: &Value, feed: &Feed, batch: Batch) -> Result<Outputs> {
         let (name, tensor) =
             choose_output(result, self.output.as_deref().or(feed.answer_output()))?;
-        Ok((name, without_filling(tensor, batch)?))
+        let chosen = without_filling(tensor, batch)?.f_to_device(Device::Cpu)?;
+        Ok(Outputs { name, chosen, all: result.tensors("output")? })
     }
+}
+
+fn labels_of(feed: &Feed, batch: Batch) -> Result<Option<Tensor>> {
+    let on_cpu = |labels| Ok(without_filling(labels, batch)?.f_to_device(Device::Cpu)?);
+    feed.labels(batch)?.map(on_cpu).transpose()
 }
 
 /// State is judged by what it does to later outputs.
 fn tensors_of(
-    result: Option<&Value>,
+    outputs: Option<&Outputs>,
     feed: &Feed,
     batch: Batch,
 ) -> Result<IndexMap<String, Tensor>> {
-    let mut tensors =
-        result.map(|result| result.tensors("output")).transpose()?.unwrap_or_default();
-    tensors.retain(|(name, _)| !feed.is_state(name));
-    tensors.into_iter().map(|(name, tensor)| Ok((name, without_filling(tensor, batch)?))).collect()
+    let all = outputs.into_iter().flat_map(|outputs| &outputs.all);
+    all.filter(|(name, _)| !feed.is_state(name))
+        .map(|(name, tensor)| Ok((name.clone(), without_filling(tensor.shallow_clone(), batch)?)))
+        .collect()
 }
 
 /// Drops the rows that only fill up a batch of fixed size.

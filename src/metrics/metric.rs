@@ -1,6 +1,10 @@
 //! The one score that a model is judged by.
 
+use super::batch::{BatchScorer, ScoredBatch, Scorer};
+use super::detection::MeanAveragePrecision;
 use super::is_vocabulary;
+use super::multi_label::F1;
+use super::ranking::{Ndcg, is_relevance};
 use super::scorers::{
     Cosine, MeanIou, Neighbours, Perplexity, SignalToNoise, Spearman, TopOne, has_pixel_labels,
 };
@@ -10,30 +14,15 @@ use serde::Serialize;
 use std::fmt;
 use std::str::FromStr;
 use std::sync::Arc;
-use tch::{Device, Tensor};
+use tch::Tensor;
 
-/// Adds up a score over batches, for [`Metric::custom`].
-pub trait Scorer {
-    /// One batch on the CPU: the model's `output`, the original model's if there is one, and the
-    /// data's `labels` if it has any.
-    fn add(
-        &mut self,
-        output: &Tensor,
-        reference: Option<&Tensor>,
-        labels: Option<&Tensor>,
-    ) -> Result<()>;
-
-    /// The score of all batches, in points. Higher is better.
-    fn score(&self) -> Result<f64>;
-}
-
-/// What a model is scored by. Parse one of `top1`, `cosine`, `recall@K`, `spearman`, `miou`,
-/// `perplexity` and `snr`, or make your own.
+/// What a model is scored by. Parse one of `top1`, `f1`, `ndcg@K`, `map`, `cosine`, `recall@K`,
+/// `spearman`, `miou`, `perplexity` and `snr`, or make your own.
 #[derive(Clone)]
 pub struct Metric {
     name: String,
     unit: Unit,
-    start: Arc<dyn Fn() -> Box<dyn Scorer> + Send + Sync>,
+    start: Arc<dyn Fn() -> Box<dyn BatchScorer> + Send + Sync>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, serde::Deserialize)]
@@ -60,11 +49,24 @@ impl Metric {
         name: &str,
         start: impl Fn() -> S + Send + Sync + 'static,
     ) -> Self {
-        Self {
-            name: name.to_owned(),
-            unit: Unit::Points,
-            start: Arc::new(move || Box::new(start())),
-        }
+        Self::new(name, Unit::Points, start)
+    }
+
+    fn new<S: BatchScorer + 'static>(
+        name: &str,
+        unit: Unit,
+        start: impl Fn() -> S + Send + Sync + 'static,
+    ) -> Self {
+        Self { name: name.to_owned(), unit, start: Arc::new(move || Box::new(start())) }
+    }
+
+    /// The metric of a model that is trained with a sigmoid for each class.
+    pub(crate) fn multi_label() -> Self {
+        Self::new("f1", Unit::Percent, F1::default)
+    }
+
+    pub(crate) fn is_multi_label(&self) -> bool {
+        self.name == "f1" && self.unit == Unit::Percent
     }
 
     pub(crate) fn name(&self) -> &str {
@@ -114,24 +116,28 @@ impl FromStr for Metric {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        let count = text.strip_prefix("recall@").and_then(|count| count.parse().ok());
-        let (unit, metric) = match (text, count) {
-            ("top1", _) => (Unit::Percent, Self::custom(text, TopOne::default)),
-            ("cosine", _) => (Unit::Percent, Self::custom(text, Cosine::default)),
-            ("spearman", _) => (Unit::Percent, Self::custom(text, Spearman::default)),
-            ("miou", _) => (Unit::Percent, Self::custom(text, MeanIou::default)),
-            ("perplexity", _) => (Unit::Perplexity, Self::custom(text, Perplexity::default)),
-            ("snr", _) => (Unit::Decibels, Self::custom(text, SignalToNoise::default)),
-            (_, Some(count @ 1..)) => {
-                (Unit::Percent, Self::custom(text, move || Neighbours::new(count)))
+        let depth = |prefix: &str| {
+            text.strip_prefix(prefix)?.parse::<u32>().ok().filter(|depth| *depth > 0)
+        };
+        Ok(match (text, depth("recall@"), depth("ndcg@")) {
+            ("top1", ..) => Self::new(text, Unit::Percent, TopOne::default),
+            ("f1", ..) => Self::multi_label(),
+            ("map", ..) => Self::new(text, Unit::Percent, MeanAveragePrecision::default),
+            ("cosine", ..) => Self::new(text, Unit::Percent, Cosine::default),
+            ("spearman", ..) => Self::new(text, Unit::Percent, Spearman::default),
+            ("miou", ..) => Self::new(text, Unit::Percent, MeanIou::default),
+            ("perplexity", ..) => Self::new(text, Unit::Perplexity, Perplexity::default),
+            ("snr", ..) => Self::new(text, Unit::Decibels, SignalToNoise::default),
+            (_, Some(count), _) => {
+                Self::new(text, Unit::Percent, move || Neighbours::new(count.into()))
             }
+            (.., Some(depth)) => Self::new(text, Unit::Percent, move || Ndcg::new(depth as usize)),
             _ => {
                 return Err(Error::Config(format!(
-                    "`{text}` is not a metric: use top1, cosine, recall@K (such as recall@10), spearman, miou, perplexity or snr"
+                    "`{text}` is not a metric: use top1, f1, ndcg@K, map, cosine, recall@K, spearman, miou, perplexity or snr, with a K such as 10"
                 )));
             }
-        };
-        Ok(Self { unit, ..metric })
+        })
     }
 }
 
@@ -169,36 +175,28 @@ impl Score {
 /// A metric under way, for a model and its reference.
 pub(crate) struct Scoring {
     metric: Metric,
-    of_model: Box<dyn Scorer>,
-    reference: Option<Box<dyn Scorer>>,
+    of_model: Box<dyn BatchScorer>,
+    reference: Option<Box<dyn BatchScorer>>,
 }
 
 impl Scoring {
     /// Without a `metric`, the first batch decides.
-    pub fn new(metric: Option<&Metric>, output: &Tensor, labels: Option<&Tensor>) -> Result<Self> {
-        let metric = metric.cloned().map_or_else(|| Metric::fitting(output, labels), Ok)?;
+    pub fn new(metric: Option<&Metric>, batch: &ScoredBatch) -> Result<Self> {
+        let output = &batch.reference.unwrap_or(batch.model).chosen;
+        let metric = match metric {
+            Some(metric) => metric.clone(),
+            None if batch.queries.is_some() && is_relevance(output) => "ndcg@10".parse()?,
+            None => Metric::fitting(output, batch.labels)?,
+        };
         Ok(Self { of_model: (metric.start)(), reference: None, metric })
     }
 
-    pub fn add(
-        &mut self,
-        output: &Tensor,
-        reference: Option<&Tensor>,
-        labels: Option<&Tensor>,
-    ) -> Result<()> {
-        let on_cpu = |tensor: Option<&Tensor>| {
-            tensor.map(|tensor| tensor.f_to_device(Device::Cpu)).transpose()
-        };
-        let output = output.f_to_device(Device::Cpu)?;
-        let reference = on_cpu(reference)?;
-        let labels = on_cpu(labels)?;
-        self.of_model
-            .add(&output, reference.as_ref(), labels.as_ref())
-            .map_err(|error| self.fault(&error))?;
-        if let Some(reference) = &reference {
+    pub fn add(&mut self, batch: &ScoredBatch) -> Result<()> {
+        self.of_model.add_batch(batch).map_err(|error| self.fault(&error))?;
+        if let Some(reference) = batch.reference {
             let scorer = self.reference.get_or_insert_with(|| (self.metric.start)());
             scorer
-                .add(reference, Some(reference), labels.as_ref())
+                .add_batch(&ScoredBatch { model: reference, ..*batch })
                 .map_err(|error| self.fault(&error))?;
         }
         Ok(())
@@ -207,11 +205,14 @@ impl Scoring {
     /// Whether it takes the output for something other than class scores.
     pub fn is_for_vectors(&self) -> bool {
         let name = self.metric.name.as_str();
-        matches!(name, "cosine" | "spearman") || name.starts_with("recall@")
+        matches!(name, "cosine" | "spearman")
+            || name.starts_with("recall@")
+            || name.starts_with("ndcg@")
+            || self.metric.is_multi_label()
     }
 
     pub fn finish(&self) -> Result<Score> {
-        let score = |scorer: &dyn Scorer| scorer.score().map_err(|error| self.fault(&error));
+        let score = |scorer: &dyn BatchScorer| scorer.total().map_err(|error| self.fault(&error));
         let reference_score = self.reference.as_deref().map(score).transpose()?;
         Ok(Score {
             name: self.metric.name.clone(),
@@ -229,9 +230,10 @@ impl Scoring {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::metrics::Outputs;
     use crate::testing::noise;
     use rstest::rstest;
-    use tch::Kind;
+    use tch::{Device, Kind};
 
     fn score(
         name: &str,
@@ -239,8 +241,17 @@ mod tests {
         reference: Option<&Tensor>,
         labels: Option<&Tensor>,
     ) -> Result<Score> {
-        let mut scoring = Scoring::new(Some(&name.parse()?), output, labels)?;
-        scoring.add(output, reference, labels)?;
+        let outputs = |tensor: &Tensor| Outputs {
+            name: "output".to_owned(),
+            chosen: tensor.shallow_clone(),
+            all: vec![("output".to_owned(), tensor.shallow_clone())],
+        };
+        let (model, reference) = (&outputs(output), reference.map(outputs));
+        let samples = output.size()[0] as usize;
+        let batch =
+            ScoredBatch { model, reference: reference.as_ref(), labels, queries: None, samples };
+        let mut scoring = Scoring::new(Some(&name.parse()?), &batch)?;
+        scoring.add(&batch)?;
         scoring.finish()
     }
 
@@ -271,6 +282,8 @@ mod tests {
     #[case("spearman", &[4, 1], &[1.0, 2.0, 2.0, 9.0], &[1.0, 2.0, 3.0, 4.0], 94.868)]
     #[case("miou", &[1, 2, 1, 3], &[1.0, 1.0, 0.0, 0.0, 0.0, 1.0], &[1.0, 0.0, 0.0, 0.0, 1.0, 1.0], 50.0)]
     #[case("recall@1", &[3, 2], &[1.0, 0.0, 1.0, 0.9, 0.9, 1.0], &[1.0, 0.0, 1.0, 0.1, 0.0, 1.0], 66.667)]
+    #[case("f1", &[2, 2], &[2.0, 1.0, -1.0, 3.0], &[2.0, -1.0, -1.0, 0.2], 80.0)]
+    #[case("f1", &[2, 2], &[0.9, 0.6, 0.1, 0.4], &[0.9, 0.2, 0.1, 0.7], 50.0)]
     #[case("snr", &[1, 2], &[1.1, 2.2], &[1.0, 2.0], 20.0)]
     fn known_scores(
         #[case] name: &str,
@@ -300,6 +313,8 @@ mod tests {
     #[case("miou", &[4, 1, 2, 2], "always look perfect")]
     #[case("recall@4", &[4, 3], "more than 4 samples")]
     #[case("perplexity", &[4, 2, 3], "needs `labels`")]
+    #[case("ndcg@10", &[4, 1], "--group-column")]
+    #[case("map", &[4, 3], "not those of DETR")]
     #[case("recall@0", &[4, 3], "is not a metric")]
     fn a_metric_that_does_not_fit_is_refused(
         #[case] name: &str,

@@ -1,5 +1,6 @@
-//! The metrics that are built in. Where there are no labels, the reference's answers stand in.
+//! The metrics that go by one output alone. Where there are no labels, the reference's answers stand in.
 
+use super::batch::nothing_to_score;
 use super::scores::{Average, are_classes_of, are_probabilities, checked_labels, hits};
 use super::{ChannelProfile, Noise, Scorer, is_vocabulary};
 use crate::data::IGNORED_LABEL;
@@ -15,9 +16,7 @@ fn fault(cause: impl Into<String>) -> Error {
 }
 
 fn require_reference<'a>(output: &Tensor, reference: Option<&'a Tensor>) -> Result<&'a Tensor> {
-    let reference = reference.ok_or_else(|| {
-        fault("there is nothing to score; give the data fitting `labels`, or use --against")
-    })?;
+    let reference = reference.ok_or_else(nothing_to_score)?;
     (reference.size() == output.size())
         .then_some(reference)
         .ok_or_else(|| fault("the two models' outputs differ in shape"))

@@ -16,7 +16,7 @@ use crate::export::Comparison;
 use crate::graph::{BlockId, Graph, Method};
 use crate::import::{self, EXAMPLE_BATCH_SIZE};
 use crate::libtorch::{Module, Value};
-use crate::metrics::OutputTraits;
+use crate::metrics::{Metric, OutputTraits};
 use crate::model::Model;
 use crate::optimize::with_zeroed_padding;
 use crate::runtime::{Executor, Hooks};
@@ -100,8 +100,18 @@ impl Prepared {
 
     /// Also finds now what would otherwise fail only after the model is compressed.
     pub fn for_export(model: &Model, setup: Setup, needs: Needs) -> Result<Self> {
-        let prepared = Self::import(model, setup, needs, true)?;
+        let mut prepared = Self::import(model, setup, needs, true)?;
         let original = model.loaded_method()?;
+        if let (None, Some(feed)) = (&prepared.evaluator.metric, &prepared.feeds.training)
+            && (prepared.evaluator)
+                .has_multi_hot_labels(&|batch, _| original.run(feed, batch), feed)?
+        {
+            tracing::info!(
+                "{}: a sample can have several classes, so training is multi-label and the metric is f1",
+                feed.origin()
+            );
+            prepared.evaluator.metric = Some(Metric::multi_label());
+        }
         let feed = &prepared.feeds.evaluation()?.0;
         prepared.evaluator.check(&|batch, _| original.run(feed, batch), feed)?;
         Ok(prepared)

@@ -2,7 +2,7 @@
 
 use crate::data::IGNORED_LABEL;
 use crate::error::{Error, Result};
-use crate::metrics::{are_probabilities, checked_labels};
+use crate::metrics::{are_probabilities, are_sigmoids, checked_labels, checked_multi_hot};
 use tch::{Kind, Reduction, Tensor};
 
 /// Classes lie along the last axis of `output`, or for a label per pixel, along axis 1.
@@ -19,7 +19,7 @@ pub(super) fn cross_entropy(output: &Tensor, labels: &Tensor, origin: &str) -> R
     {
         return Err(fail(format!(
             "`labels` of shape {label_shape:?} are not one class for each row of an output of shape {shape:?}; \
-             without `labels`, training imitates the float model"
+             with a 0 or a 1 for each class, give --metric f1, and without `labels`, training imitates the float model"
         )));
     }
     let labels = checked_labels(labels, classes, output.device())
@@ -30,4 +30,25 @@ pub(super) fn cross_entropy(output: &Tensor, labels: &Tensor, origin: &str) -> R
     let total =
         logits.f_cross_entropy_loss::<Tensor>(&labels, None, Reduction::Sum, IGNORED_LABEL, 0.0)?;
     Ok(total.f_div(&scored.f_sum(Kind::Float)?.f_clamp_min(1)?)?)
+}
+
+/// For a label of 0 or 1 for each class.
+pub(super) fn binary_cross_entropy(
+    output: &Tensor,
+    labels: &Tensor,
+    origin: &str,
+) -> Result<Tensor> {
+    let labels = checked_multi_hot(labels, output)
+        .map_err(|cause| Error::Data(format!("{origin}: {cause}")))?;
+    let is_scored = labels.f_ne(IGNORED_LABEL)?;
+    let output = output.f_to_kind(Kind::Float)?;
+    let logits = if are_sigmoids(&output)? { output.f_logit(1e-7)? } else { output };
+    let losses = logits.f_binary_cross_entropy_with_logits::<Tensor>(
+        &labels.f_clamp_min(0)?,
+        None,
+        None,
+        Reduction::None,
+    )?;
+    let total = losses.f_mul(&is_scored)?.f_sum(None)?;
+    Ok(total.f_div(&is_scored.f_sum(Kind::Float)?.f_clamp_min(1)?)?)
 }

@@ -1,12 +1,12 @@
 //! How good the simulated model is at some point of training.
 
-use super::labels::cross_entropy;
+use super::labels::{binary_cross_entropy, cross_entropy};
 use crate::algorithms::distillation::Distillation;
 use crate::candidate::Candidate;
 use crate::data::{Carried, Feed};
 use crate::error::Result;
 use crate::libtorch::Value;
-use crate::metrics::choose_output;
+use crate::metrics::{Metric, choose_output};
 use crate::summary::Evaluation;
 use tch::Tensor;
 
@@ -43,7 +43,10 @@ impl Candidate {
             result,
             self.prepared.evaluator.output.as_deref().or(feed.answer_output()),
         )?;
-        cross_entropy(&output, labels, feed.origin())
+        match self.prepared.evaluator.metric.as_ref().is_some_and(Metric::is_multi_label) {
+            true => binary_cross_entropy(&output, labels, feed.origin()),
+            false => cross_entropy(&output, labels, feed.origin()),
+        }
     }
 
     /// The mean loss in eval mode: on the labels if `on_labels`, and otherwise against the float model.
