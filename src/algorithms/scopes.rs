@@ -3,7 +3,7 @@
 use super::{NamePattern, OneOrMany};
 use crate::calibration::Context;
 use crate::error::{Error, Result, suggestion};
-use crate::graph::{Graph, Layer};
+use crate::graph::{Graph, Layer, with_short_names};
 use crate::plan::Exclusion;
 use crate::runtime::InsertionPoint;
 use indexmap::IndexMap;
@@ -14,7 +14,7 @@ use std::sync::LazyLock;
 /// Ends the name of the first of the two layers that one is split into. It is in that one's scopes.
 pub(super) const FACTOR_SUFFIX: &str = "/factor";
 
-/// A whole name, or `{re}` and an unanchored regex.
+/// A whole name in its long or its short spelling, or `{re}` and an unanchored regex.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
 pub(crate) struct Scope {
@@ -41,7 +41,14 @@ impl Scope {
         let whole = node
             .strip_suffix(FACTOR_SUFFIX)
             .map_or(name.to_owned(), |unsplit| name.replacen(node, unsplit, 1));
-        Ok(matches(name)? || matches(&whole)? || matches(&nncf_spelling(&whole))?)
+        let is_short = |name: &str| {
+            self.regex.is_none() && !self.text.contains('[') && self.text == with_short_names(name)
+        };
+        Ok(is_short(name)
+            || is_short(&whole)
+            || matches(name)?
+            || matches(&whole)?
+            || matches(&nncf_spelling(&whole))?)
     }
 
     pub fn names_a_quantizer(&self) -> bool {

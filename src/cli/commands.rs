@@ -6,7 +6,7 @@ use super::{Result, Terminal, paths};
 use crate::export::write_atomically;
 use crate::ranks::Ranks;
 use crate::scratch::Scratch;
-use crate::views::printable;
+use crate::views::{printable, wrapped};
 use crate::{
     Benchmark, Config, EvaluationBuilder, Model, Quality, Session, SessionBuilder, Verdict, sweep,
 };
@@ -86,7 +86,11 @@ fn compress(flags: &Compress, ranks: Ranks, terminal: &Terminal) -> Result<Strin
     }
     compressed.save(out)?;
     let summary = compressed.summary();
-    Ok(format!("{summary}\n\n{of_config}Wrote {}, with {}", shown(out), summary.usage(out)))
+    Ok(wrapped(&format!(
+        "{summary}\n\n{of_config}Wrote {}, with {}",
+        shown(out),
+        summary.usage(out)
+    )))
 }
 
 fn require_good(verdict: &Verdict, consequence: &str) -> Result<()> {
@@ -131,7 +135,7 @@ fn sweep(flags: &Sweep, ranks: Ranks, terminal: &Terminal) -> Result<String> {
             .build_next(&mut prepared, |builder| work.add_data(builder, inputs, Some(&flags.val)))?
             .finish_without_warnings()
     })?;
-    Ok(format!("{table}\n\nThe models, tables and plot are in {}.", shown(&flags.out)))
+    Ok(wrapped(&format!("{table}\n\nThe models, tables and plot are in {}.", shown(&flags.out))))
 }
 
 fn inspect(flags: &Inspect) -> Result<String> {
@@ -146,7 +150,7 @@ fn inspect(flags: &Inspect) -> Result<String> {
         .export(plan.export)
         .inspect()?;
     flags.dot.iter().try_for_each(|path| write_atomically(path, inspection.to_dot().as_bytes()))?;
-    Ok(if flags.json { inspection.to_json() } else { inspection.to_string() })
+    Ok(if flags.json { inspection.to_json() } else { wrapped(&inspection.to_string()) })
 }
 
 fn eval(flags: &Eval, terminal: &Terminal) -> Result<String> {
@@ -164,7 +168,7 @@ fn eval(flags: &Eval, terminal: &Terminal) -> Result<String> {
     if let Some(verdict) = evaluation.verdict().filter(|_| flags.strict) {
         require_good(verdict, "the model is refused")?;
     }
-    Ok(if flags.json { evaluation.to_json() } else { evaluation.to_string() })
+    Ok(if flags.json { evaluation.to_json() } else { wrapped(&evaluation.to_string()) })
 }
 
 fn bench(flags: &Bench, terminal: &Terminal) -> Result<String> {
@@ -181,5 +185,5 @@ fn bench(flags: &Bench, terminal: &Terminal) -> Result<String> {
     }
     let benchmark =
         sizes.into_iter().fold(builder, |builder, size| builder.batch_size(size)).run()?;
-    Ok(if flags.json { benchmark.to_json() } else { benchmark.to_string() })
+    Ok(if flags.json { benchmark.to_json() } else { wrapped(&benchmark.to_string()) })
 }

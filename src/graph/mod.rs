@@ -10,6 +10,7 @@ mod json_fault;
 mod layer;
 mod listing;
 mod methods;
+mod names;
 mod node;
 mod other_layers;
 mod patch;
@@ -22,6 +23,7 @@ mod traversal;
 pub(crate) use aliases::AliasSets;
 pub(crate) use json_fault::json_fault;
 pub(crate) use layer::{Convolution, Layer, Norm};
+pub(crate) use names::with_short_names;
 pub(crate) use node::{
     Constraint, Example, InPort, Node, NodeId, Operand, OutPort, Output, Purpose, Weight, WeightId,
 };

@@ -1,6 +1,7 @@
 //! Scores and timings as text.
 
-use super::text::{bytes, decibels, latency, milliseconds, percent, printable, table};
+use super::layout::table;
+use super::text::{bytes, decibels, latency, milliseconds, percent, printable};
 use crate::metrics::{OutputKind, OutputScore, Score, Unit};
 use crate::summary::{Benchmark, EpochReport, Evaluation, GenerationSpeed};
 use std::fmt;

@@ -4,6 +4,7 @@ mod charts;
 mod dot;
 mod files;
 mod html;
+mod layout;
 mod measurements;
 mod plan;
 mod search;
@@ -14,4 +15,5 @@ mod usage;
 mod verdict;
 
 pub(crate) use files::ReportFormat;
+pub(crate) use layout::wrapped;
 pub(crate) use text::printable;

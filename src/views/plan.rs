@@ -1,6 +1,7 @@
 //! A model and its plan as text.
 
-use super::text::{bytes, count, printable, shape, table};
+use super::layout::table;
+use super::text::{bytes, count, printable, shape};
 use crate::plan::{BlockReport, ClusterReport, LayerReport, QuantizerReport};
 use crate::summary::Inspection;
 use std::fmt;

@@ -1,6 +1,7 @@
 //! The closing table of a run.
 
-use super::text::{bytes, count, decibels, latency, percent, printable, table};
+use super::layout::table;
+use super::text::{bytes, count, decibels, latency, percent, printable};
 use crate::plan::{BFloat16Reason, FloatType, Numbers, Optimization, Restored};
 use crate::summary::{Budget, GenerationSpeed, LeftFloat, Repair, ScoredOn, Summary, Verification};
 use std::fmt;

@@ -1,7 +1,8 @@
 //! A sweep's results as text, CSV and a plot.
 
 use super::charts::{Chart, Mark, OTHER, OURS, Series, svg};
-use super::text::{bytes, milliseconds, percent, printable, table};
+use super::layout::table;
+use super::text::{bytes, milliseconds, percent, printable};
 use crate::error::{Error, Result};
 use crate::summary::{Outcome, SweepRow, SweepTable};
 use indexmap::IndexSet;

@@ -1,27 +1,4 @@
-//! Tables and numbers for a terminal.
-
-use comfy_table::{CellAlignment, Table, presets};
-use std::ops::Range;
-
-/// Columns in `numeric` are aligned to the right.
-pub(super) fn table(
-    header: &[&str],
-    numeric: Range<usize>,
-    rows: impl IntoIterator<Item = Vec<String>>,
-) -> String {
-    let mut table = Table::new();
-    table.load_style(presets::NOTHING).set_header(header.to_vec());
-    for row in rows {
-        table.add_row(row.iter().map(|cell| printable(cell)));
-    }
-    for (index, column) in table.column_iter_mut().enumerate() {
-        column.set_padding((0, 2));
-        if numeric.contains(&index) {
-            column.set_cell_alignment(CellAlignment::Right);
-        }
-    }
-    table.trim_fmt()
-}
+//! Names and numbers as text.
 
 /// Paths, and names from model files, must not steer the terminal.
 pub(crate) fn printable(text: &str) -> String {

@@ -7,6 +7,9 @@ use crate::summary::Summary;
 use crate::targets::Export;
 use std::path::Path;
 
+/// A longer list gets a line for each item.
+const MOST_LIST_WIDTH: usize = 60;
+
 impl Summary {
     /// The signature of the method that was calibrated, and Rust that calls it in the file at `path`.
     pub(crate) fn usage(&self, path: &Path) -> String {
@@ -28,8 +31,11 @@ impl Summary {
             let register = "tchpress_kernels::register(); // once; from the crate tchpress-kernels";
             lines.insert(0, register.to_owned());
         }
-        let lines: Vec<String> =
-            lines.iter().map(|line| format!("    {}", printable(line))).collect();
+        let lines: Vec<String> = lines
+            .iter()
+            .flat_map(|line| line.lines())
+            .map(|line| format!("    {}", printable(line)))
+            .collect();
         format!("{}\n\n{}", printable(&self.signature.to_string()), lines.join("\n"))
     }
 }
@@ -66,7 +72,7 @@ fn code(
         } else {
             value(&argument.name, &argument.ty, argument.default.as_ref(), example)
         };
-        lines.push(format!("    {text}, // {}", argument.name));
+        lines.push(format!("    {text}, // {}", printable(&argument.name)));
     }
     let call = if is_plain { "method_ts" } else { "method_is" };
     lines.extend([
@@ -145,7 +151,12 @@ fn value(name: &str, ty: &Type, default: Option<&Literal>, example: &[InputSpec]
         ),
         _ => return "tch::IValue::None".to_owned(),
     };
-    format!("tch::IValue::{variant}(vec![{}])", items.join(", "))
+    let list = items.join(", ");
+    if items.len() < 2 || list.len() <= MOST_LIST_WIDTH {
+        return format!("tch::IValue::{variant}(vec![{list}])");
+    }
+    let lines = textwrap::indent(&items.join(",\n"), "        ");
+    format!("tch::IValue::{variant}(vec![\n{lines},\n    ])")
 }
 
 #[cfg(test)]
