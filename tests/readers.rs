@@ -45,6 +45,8 @@ fn damaged_bytes_get_an_answer(
         "npy",
         "npz",
         "image",
+        "sound",
+        "preprocessor",
         "csv",
         "tsv",
         "jsonl",
@@ -89,7 +91,9 @@ fn pointers(json: &Value, path: &str) -> Vec<String> {
 }
 
 #[rstest]
-fn wrong_values_get_an_answer(#[values("config", "costs", "pt2", "graph")] reader: &str) {
+fn wrong_values_get_an_answer(
+    #[values("config", "costs", "pt2", "graph", "preprocessor")] reader: &str,
+) {
     let seed = seeds(reader).remove(0);
     readers::read(reader, &seed).unwrap();
     let whole: Value = serde_json::from_slice(&seed).unwrap();

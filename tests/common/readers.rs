@@ -53,6 +53,21 @@ pub fn read(reader: &str, bytes: &[u8]) -> Result<()> {
             save("0.png", bytes).parent().unwrap(),
             DataOptions::default().crop(4),
         ),
+        "sound" => {
+            let file = save("0.wav", bytes);
+            score("sound.pt", file.parent().unwrap(), DataOptions::default().duration(0.02))
+        }
+        // A file is for one kind of data, and the other kind refuses it.
+        "preprocessor" => {
+            let options = DataOptions::default().preprocessor(save("settings.json", bytes));
+            let of_images = score("images.pt2", &fixture("seeds/image"), options.clone());
+            match of_images {
+                Err(error) if error.to_string().contains("no settings for images") => {
+                    score("sound.pt", &fixture("seeds/sound"), options)
+                }
+                other => other,
+            }
+        }
         "csv" | "tsv" | "jsonl" => {
             let options = DataOptions::default().tokenizer(fixture("tokenizer.json"));
             score("words.pt2", &save(&format!("data.{reader}"), bytes), options)

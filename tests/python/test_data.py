@@ -29,13 +29,13 @@ class Answers(nn.Module):
         return self.answers[: x.size(0)]
 
 
-def compare(press, data, answers, *flags):
+def compare(press, data, answers, *flags, arguments=None):
     """Scores `model.pt` on one batch of `data`, against the answers that it should give."""
     reference = torch.jit.script(Answers(answers).eval())
-    if len(torch.jit.load(press.folder / "model.pt").forward.schema.arguments) == 2:
-        reference = torch.jit.trace(reference, answers)
-    else:
-        reference = torch.jit.trace(reference, (answers,) * 3)
+    arguments = (
+        arguments or len(torch.jit.load(press.folder / "model.pt").forward.schema.arguments) - 1
+    )
+    reference = torch.jit.trace(reference, (answers,) * arguments)
     reference.save(press.folder / "answers.pt")
     flags = ["--val", data, "--against", "answers.pt", "--batch-size", 16, "--json", *flags]
     scores = json.loads(press.run("eval", "model.pt", *flags))

@@ -16,6 +16,10 @@ ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
+def as_anchor(title):
+    return re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-")
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_a_page(press, monkeypatch, page):
     for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
@@ -23,7 +27,7 @@ def test_a_page(press, monkeypatch, page):
         assert target.exists(), file
         if anchor:
             titles = re.findall(r"^#+ (.*)", target.read_text(), re.M)
-            assert anchor in [title.lower().replace(" ", "-") for title in titles], anchor
+            assert anchor in map(as_anchor, titles), anchor
 
     layers = [nn.Conv2d(3, 32, 3), nn.ReLU(), nn.Conv2d(32, 32, 3), nn.ReLU(), nn.Flatten()]
     model, x = nn.Sequential(*layers, nn.Linear(128, 4)).eval(), torch.randn(16, 3, 6, 6)

@@ -137,7 +137,8 @@ pub(super) fn records(
             && is_prose(&rows, *at)
     };
     let target = target.or_else(|| free.iter().copied().find(is_target));
-    label.filter(|at| target != Some(*at)).map_or(Ok(()), |at| refuse_mixed_labels(&rows, at))?;
+    let only_label = label.filter(|at| target != Some(*at) && label_columns.len() < 2);
+    only_label.map_or(Ok(()), |at| refuse_mixed_labels(&rows, at))?;
     let record = |row: &Row| {
         let cell = |at: usize| {
             Some(row.cell(at).to_owned())
