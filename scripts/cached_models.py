@@ -221,7 +221,7 @@ def generation_settings(model: Any, tokenizer: Any, step: ExportedProgram) -> st
 
 @torch.no_grad()
 def export_with_cache(name: str, out: Path) -> None:
-    """Writes the model, its tokenizer and its settings. `name` may be a folder too."""
+    """Writes the model and the files that go with it. `name` may be a folder too."""
     model = load(name)
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     programs = {name: export(*method) for name, method in methods(model).items()}
@@ -231,3 +231,5 @@ def export_with_cache(name: str, out: Path) -> None:
     )
     (out / SETTINGS).write_text(settings)
     tokenizer.backend_tokenizer.save(str(out / "tokenizer.json"))
+    if model.main_input_name == "input_features":
+        transformers.AutoFeatureExtractor.from_pretrained(name).save_pretrained(out)
