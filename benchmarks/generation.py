@@ -14,7 +14,7 @@ import wave
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from itertools import product
+from itertools import cycle, product
 from pathlib import Path
 from typing import Any
 
@@ -78,12 +78,18 @@ def sentences(file: Path, count: int) -> list[str]:
     return random.Random(0).sample(plain, count)
 
 
-def speech(name: str, texts: list[str], folder: Path) -> dict[str, Tensor]:
+def speak(texts: list[str], folder: Path) -> list[str]:
+    """Writes a WAV file for each text, at the synthesiser's own rate."""
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(parents=True)
-    for at, text in enumerate(texts):
-        path, voice = str(folder / f"{at}.wav"), VOICES[at % len(VOICES)]
+    paths = [str(folder / f"{at}.wav") for at in range(len(texts))]
+    for path, text, voice in zip(paths, texts, cycle(VOICES), strict=False):
         subprocess.run(["espeak-ng", "-v", voice, "-s", "150", "-w", path, "--", text], check=True)
+    return paths
+
+
+def speech(name: str, texts: list[str], folder: Path) -> dict[str, Tensor]:
+    for path in speak(texts, folder):
         with wave.open(path) as sound:
             frames = bytearray(sound.readframes(sound.getnframes()))
             length = sound.getnframes() * SAMPLE_RATE // sound.getframerate()
