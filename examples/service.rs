@@ -7,19 +7,15 @@
 //!
 //! For a GPU, a program must keep libtorch's CUDA half linked. `docs/gpu.md` has the `build.rs`.
 
-use axum::extract::{DefaultBodyLimit, State};
-use axum::http::StatusCode;
+mod common;
+
+use axum::extract::State;
 use axum::{Json, Router, routing::post};
+use common::Refusal;
 use serde::{Deserialize, Serialize};
 use std::path::Path;
 use std::sync::Arc;
 use tch::{CModule, Device, TchError, Tensor};
-use tokio::net::TcpListener;
-use tokio::sync::Semaphore;
-
-/// More calls at once would only fight over the cores.
-const CALLS_AT_ONCE: usize = 4;
-const REQUEST_BYTES: usize = 64 << 20;
 
 #[derive(Serialize, Deserialize)]
 struct Array {
@@ -28,19 +24,13 @@ struct Array {
 }
 
 struct Service {
-    /// One loaded model serves all threads, without a lock.
     model: CModule,
     device: Device,
-    turns: Arc<Semaphore>,
 }
 
 impl Service {
     fn load(path: impl AsRef<Path>, device: Device) -> Result<Self, TchError> {
-        // Only a `native` export needs this.
-        tchpress_kernels::register();
-        // Weights are unpacked for the device as the file is loaded, so `to` would come too late.
-        let model = CModule::load_on_device(path, device)?;
-        Ok(Self { model, device, turns: Arc::new(Semaphore::new(CALLS_AT_ONCE)) })
+        Ok(Self { model: common::load(path, device)?, device })
     }
 
     fn run(&self, Array { shape, values }: &Array) -> Result<Array, TchError> {
@@ -53,50 +43,28 @@ impl Service {
 async fn predict(
     State(service): State<Arc<Service>>,
     Json(input): Json<Array>,
-) -> Result<Json<Array>, (StatusCode, String)> {
-    let failed = |cause: &dyn ToString| (StatusCode::INTERNAL_SERVER_ERROR, cause.to_string());
-    let turn = service.turns.clone().acquire_owned().await.map_err(|error| failed(&error))?;
-    // A call blocks, so it stays off the threads that answer sockets.
-    let call = tokio::task::spawn_blocking(move || {
-        let _turn = turn;
-        service.run(&input)
-    });
-    call.await.map_err(|error| failed(&error))?.map(Json).map_err(|error| {
-        eprintln!("{error}");
-        (
-            StatusCode::UNPROCESSABLE_ENTITY,
-            "the model cannot run on this shape and these values".to_owned(),
-        )
-    })
+) -> Result<Json<Array>, Refusal> {
+    let refuse = |error| common::cannot_run("this shape and these values", error);
+    common::in_turn(move || service.run(&input).map_err(refuse)).await
 }
 
 fn router(service: Service) -> Router {
-    Router::new()
-        .route("/predict", post(predict))
-        .layer(DefaultBodyLimit::max(REQUEST_BYTES))
-        .with_state(Arc::new(service))
+    Router::new().route("/predict", post(predict)).with_state(Arc::new(service))
 }
 
 #[tokio::main]
 async fn main() -> Result<(), Box<dyn std::error::Error>> {
     let mut arguments = std::env::args().skip(1);
     let path = arguments.next().ok_or("give a model file, an address, and `cpu` or `cuda`")?;
-    let address = arguments.next().unwrap_or("127.0.0.1:8080".to_owned());
-    let device = match arguments.next().as_deref() {
-        None | Some("cpu") => Device::Cpu,
-        Some("cuda") if tch::Cuda::is_available() => Device::Cuda(0),
-        Some(other) => return Err(format!("there is no device `{other}` here").into()),
-    };
-    let service = Service::load(path, device)?;
-    let listener = TcpListener::bind(address).await?;
-    println!("listening on {}", listener.local_addr()?);
-    Ok(axum::serve(listener, router(service)).await?)
+    let (address, device) = common::address_and_device(arguments)?;
+    common::serve(&address, router(Service::load(path, device)?)).await
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
     use tchpress::{Config, Dataset, Export, Model, Session};
+    use tokio::net::TcpListener;
 
     #[rstest::rstest]
     fn concurrent_requests_get_the_answers_of_calls_alone(
