@@ -165,14 +165,8 @@ impl Configs {
     pub fn of_choice(&self, menu: &Menu, choice: &Choice) -> Result<Config> {
         let mut entries = self.fixed.clone();
         for (part, option) in menu.chosen(choice) {
-            let is_there = |layer: &&usize| {
-                matches!(option.action, Action::RemoveBlock) || !menu.is_removed(**layer, choice)
-            };
-            let Some(name) =
-                part.layers.iter().find(is_there).map(|layer| menu.layers[*layer].name.as_str())
-            else {
-                continue;
-            };
+            let Some(&layer) = menu.treated_layers(part, option, choice).first() else { continue };
+            let name = menu.layers[layer].name.as_str();
             let settings = match &option.action {
                 Action::RemoveBlock => Json::Null,
                 Action::Narrow { level, .. } => json!({"pruning_target": level}),

@@ -131,6 +131,16 @@ impl Menu {
             .any(|(_, option)| matches!(option.action, Action::RemoveBlock))
     }
 
+    /// The layers of `part` that its `option` changes. A removed block takes its own along.
+    pub fn treated_layers(&self, part: &Part, option: &Offer, choice: &Choice) -> Vec<usize> {
+        let removes = matches!(option.action, Action::RemoveBlock);
+        part.layers
+            .iter()
+            .copied()
+            .filter(|layer| removes || !self.is_removed(*layer, choice))
+            .collect()
+    }
+
     pub fn estimate(&self, choice: &Choice) -> Estimate {
         (0..self.layers.len()).map(|layer| self.estimate_layer(layer, choice)).sum()
     }

@@ -97,14 +97,9 @@ impl Outcome<'_> {
                     Rounding::Clusters(count) => format!("{count} clusters"),
                 },
             };
-            let is_there = |layer: &&usize| {
-                matches!(option.action, Action::RemoveBlock)
-                    || !self.menu.is_removed(**layer, choice)
-            };
-            part.layers
-                .iter()
-                .filter(is_there)
-                .for_each(|layer| treatments[*layer].push(words.clone()));
+            for layer in self.menu.treated_layers(part, option, choice) {
+                treatments[layer].push(words.clone());
+            }
         }
         let all = self.menu.layers.iter().zip(treatments);
         all.map(|(layer, treatments)| ChosenLayer { name: layer.name.clone(), treatments })

@@ -1,6 +1,6 @@
 //! The covariance of the inputs that a layer's filters read.
 
-use super::{DAMPING_FLOOR, damping};
+use super::add_damping;
 use crate::error::Result;
 use tch::Tensor;
 
@@ -35,8 +35,7 @@ impl Covariance {
     pub fn into_damped(self) -> Result<Option<Tensor>> {
         let rows = self.rows;
         let Some(whole) = self.into_whole() else { return Ok(None) };
-        let mut variances = whole.f_diagonal(0, 1, 2)?;
-        drop(variances.f_add_(&damping(&variances, rows, DAMPING_FLOOR)?)?);
+        add_damping(&whole, rows, 1.0)?;
         Ok(Some(whole))
     }
 

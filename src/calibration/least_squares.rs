@@ -1,6 +1,6 @@
 //! The weights that best give a layer's targets from its patches.
 
-use super::{DAMPING_FLOOR, LayerStatistics, damping};
+use super::{LayerStatistics, add_damping, conjugate_gradients};
 use crate::error::Result;
 use tch::Tensor;
 
@@ -72,9 +72,7 @@ impl Regression {
 
     fn damped(&self, strength: f64) -> Result<Tensor> {
         let covariance = self.covariance.f_alias_copy()?;
-        let mut variances = covariance.f_diagonal(0, 1, 2)?;
-        let added = damping(&variances, self.rows, DAMPING_FLOOR)?.f_mul_scalar(strength)?;
-        drop(variances.f_add_(&added)?);
+        add_damping(&covariance, self.rows, strength)?;
         Ok(covariance)
     }
 
@@ -99,24 +97,9 @@ impl Regression {
 /// Each filter has its own free inputs, and so its own system. Conjugate gradients solve them all
 /// with one product by the whole matrix in each iteration.
 pub(crate) fn solve_masked(matrix: &Tensor, wanted: &Tensor, is_free: &Tensor) -> Result<Tensor> {
-    let dot = |a: &Tensor, b: &Tensor| a.f_mul(b)?.f_sum_dim_intlist(1, true, None);
-    let ratio = |a: &Tensor, b: &Tensor| a.f_div(b)?.f_nan_to_num(0.0, 0.0, 0.0);
+    let multiply = |weights: &Tensor| matrix.f_bmm(weights)?.f_mul_(is_free);
     let diagonal = matrix.f_diagonal(0, 1, 2)?.f_unsqueeze(2)?;
-    let mut solution = wanted.f_zeros_like()?;
-    let mut residual = wanted.f_mul(is_free)?;
-    let mut direction = residual.f_div(&diagonal)?;
-    let mut size = dot(&residual, &direction)?;
-    for _ in 0..ITERATIONS {
-        let response = matrix.f_bmm(&direction)?.f_mul_(is_free)?;
-        let step = ratio(&size, &dot(&direction, &response)?)?;
-        solution = solution.f_addcmul_(&step, &direction)?;
-        residual = residual.f_addcmul_(&step.f_neg()?, &response)?;
-        let scaled = residual.f_div(&diagonal)?;
-        let next_size = dot(&residual, &scaled)?;
-        direction = scaled.f_addcmul(&ratio(&next_size, &size)?, &direction)?;
-        size = next_size;
-    }
-    Ok(solution)
+    conjugate_gradients(multiply, &diagonal, wanted.f_mul(is_free)?, ITERATIONS)
 }
 
 #[cfg(test)]

@@ -2,6 +2,7 @@
 
 mod blocks;
 mod cache;
+mod conjugate_gradients;
 mod context;
 mod covariance;
 pub(crate) mod gptq;
@@ -20,6 +21,7 @@ mod survey;
 mod walk;
 
 pub(crate) use cache::{Cache, GraphCache};
+pub(crate) use conjugate_gradients::conjugate_gradients;
 pub(crate) use context::Context;
 pub(crate) use covariance::{Covariance, for_each_filter};
 pub(crate) use learned_rounding::LearnedRounding;
@@ -77,4 +79,12 @@ pub(crate) fn damping(variances: &Tensor, rows: f64, floor: f64) -> Result<Tenso
     let share = 0.003 + 0.03 * variances.size()[1] as f64 / rows;
     let floor = variances.f_mean_dim(1, true, None)?.f_mul_scalar(floor)?.f_add_scalar(1e-17)?;
     Ok(variances.f_add(&floor)?.f_mul_scalar(share)?)
+}
+
+/// Adds `strength` times the usual damping to a covariance of `rows` patches, in place.
+fn add_damping(covariance: &Tensor, rows: f64, strength: f64) -> Result<()> {
+    let mut variances = covariance.f_diagonal(0, 1, 2)?;
+    let added = damping(&variances, rows, DAMPING_FLOOR)?.f_mul_scalar(strength)?;
+    drop(variances.f_add_(&added)?);
+    Ok(())
 }

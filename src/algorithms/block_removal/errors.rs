@@ -3,7 +3,7 @@
 //! A refit of the later layers can take over the part of a branch that is linear in its input. So each
 //! branch is replaced by the best such map, and the model runs on other samples.
 
-use crate::calibration::sensitivity::{Change, affordable_samples, output_errors};
+use crate::calibration::sensitivity::{Change, output_errors, split_for_trials};
 use crate::calibration::{Context, Covariance, LayerStatistics, Regression, Survey, Watcher};
 use crate::data::Feed;
 use crate::error::Result;
@@ -15,7 +15,6 @@ use tch::Tensor;
 
 const ROWS: i64 = 16_384;
 const FITTED_SAMPLES: usize = 128;
-const CHECKED_SAMPLES: std::ops::RangeInclusive<usize> = 4..=32;
 
 /// The statistics of a block's input and its branch's output, with the channels last.
 struct LinearPart {
@@ -33,10 +32,7 @@ pub(super) fn measure(
     feed: &Feed,
     blocks: &[ResidualBlock],
 ) -> Result<Vec<f64>> {
-    let count = affordable_samples(graph, context, feed, blocks.len());
-    let count = count.clamp(*CHECKED_SAMPLES.start(), *CHECKED_SAMPLES.end());
-    let [fitted, checked] =
-        feed.split_for_checking(count).unwrap_or_else(|| [feed.clone(), feed.clone()]);
+    let [fitted, checked] = split_for_trials(graph, context, feed, blocks.len());
     let batches = fitted.batches(FITTED_SAMPLES).len();
     let parts: Vec<Option<LinearPart>> =
         blocks.iter().map(|block| LinearPart::new(graph, context, block, batches)).collect();

@@ -1,6 +1,7 @@
 //! Moves the centroids once every weight has chosen one. k-means goes by each weight's own error, and
 //! this by the error in the layer's output, where those of correlated inputs add up.
 
+use crate::calibration::conjugate_gradients;
 use crate::error::Result;
 use tch::Tensor;
 
@@ -23,25 +24,10 @@ pub(super) fn shifts(
             Tensor::f_zeros([positions.size()[0], count], (lost.f_kind()?, lost.device()))?;
         sums.f_scatter_add_(1, positions, &weights.f_mul(is_free)?.f_reshape_as(positions)?)
     };
-    let dot = |a: &Tensor, b: &Tensor| a.f_mul(b)?.f_sum_dim_intlist(1, true, None);
-    let ratio = |a: &Tensor, b: &Tensor| a.f_div(b)?.f_nan_to_num(0.0, 0.0, 0.0);
-
+    let multiply = |tables: &Tensor| collect(spread(tables)?.f_mm(covariance)?);
     let diagonal = collect(covariance.f_diagonal(0, 0, 1)?.f_expand_as(lost)?)?;
-    let mut residual = collect(lost.f_mm(covariance)?)?;
-    let mut solution = residual.f_zeros_like()?;
-    let mut direction = ratio(&residual, &diagonal)?;
-    let mut size = dot(&residual, &direction)?;
-    for _ in 0..ITERATIONS {
-        let response = collect(spread(&direction)?.f_mm(covariance)?)?;
-        let step = ratio(&size, &dot(&direction, &response)?)?;
-        solution = solution.f_addcmul_(&step, &direction)?;
-        residual = residual.f_addcmul_(&step.f_neg()?, &response)?;
-        let scaled = ratio(&residual, &diagonal)?;
-        let next_size = dot(&residual, &scaled)?;
-        direction = scaled.f_addcmul(&ratio(&next_size, &size)?, &direction)?;
-        size = next_size;
-    }
-    Ok(spread(&solution)?)
+    let wanted = collect(lost.f_mm(covariance)?)?;
+    Ok(spread(&conjugate_gradients(multiply, &diagonal, wanted, ITERATIONS)?)?)
 }
 
 #[cfg(test)]

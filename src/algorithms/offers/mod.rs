@@ -17,6 +17,9 @@ use crate::json::typed;
 use serde::Deserialize;
 use serde_json::Value as Json;
 
+/// Integer kernels are fastest on multiples of this many channels.
+pub(super) const ROUND_CHANNELS: usize = 16;
+
 /// A residual block that can go.
 pub(crate) struct BlockOffer {
     pub layers: Vec<NodeId>,

@@ -1,7 +1,7 @@
 //! The ranks that a layer could be split at. The energy in its output's weak directions gives the shape
 //! of the error, and one real trial gives its size.
 
-use super::Reduction;
+use super::{ROUND_CHANNELS, Reduction};
 use crate::algorithms::low_rank::leading_directions;
 use crate::calibration::Context;
 use crate::calibration::sensitivity::Change;
@@ -13,8 +13,6 @@ use tch::{Kind, Tensor};
 /// The shares of a layer's weights that its two factors may have, and the one that is tried.
 const SHARES: [f64; 6] = [0.75, 0.625, 0.5, 0.375, 0.25, 0.125];
 const TRIED_SHARE: f64 = 0.5;
-/// Integer kernels are fastest on multiples of this many channels.
-const ROUND_CHANNELS: i64 = 16;
 
 pub(super) struct Spectrum {
     layer: Layer,
@@ -31,7 +29,7 @@ impl Spectrum {
         let (filters, inputs) = rows.size2()?;
         let rank = |share: f64| {
             let exact = share * (filters * inputs) as f64 / (filters + inputs) as f64;
-            exact as i64 / ROUND_CHANNELS * ROUND_CHANNELS
+            (exact as usize / ROUND_CHANNELS * ROUND_CHANNELS) as i64
         };
         let tried = rank(TRIED_SHARE);
         if tried == 0 {

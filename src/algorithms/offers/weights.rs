@@ -8,7 +8,7 @@ use super::rounding::TriedForms;
 use super::{InScope, WeightOffer};
 use crate::algorithms::weight_compression::why_unsplittable;
 use crate::calibration::rounding::{mean_error, to_eight_bits};
-use crate::calibration::sensitivity::{self, affordable_samples, output_errors};
+use crate::calibration::sensitivity::{self, output_errors, split_for_trials};
 use crate::calibration::{Context, Covariance, LayerStatistics, Moments, Pass, Survey};
 use crate::data::Feed;
 use crate::error::Result;
@@ -20,7 +20,6 @@ use tch::Tensor;
 
 const MEASURED_SAMPLES: usize = 128;
 const GRADIENT_SAMPLES: usize = 128;
-const CHECKED_SAMPLES: std::ops::RangeInclusive<usize> = 4..=32;
 
 pub(crate) struct WeightRequest {
     pub layer: Layer,
@@ -64,10 +63,7 @@ pub(crate) fn weights(
     context: &Context,
     feed: &Feed,
 ) -> Result<Vec<WeightOffer>> {
-    let count = affordable_samples(graph, context, feed, requests.len());
-    let count = count.clamp(*CHECKED_SAMPLES.start(), *CHECKED_SAMPLES.end());
-    let [fitted, checked] =
-        feed.split_for_checking(count).unwrap_or_else(|| [feed.clone(), feed.clone()]);
+    let [fitted, checked] = split_for_trials(graph, context, feed, requests.len());
 
     let layers: Vec<Layer> = requests.iter().map(|request| request.layer.clone()).collect();
     let mut all: Vec<Measured> = requests.iter().map(|_| Measured::default()).collect();

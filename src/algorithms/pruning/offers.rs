@@ -4,7 +4,7 @@ use super::analysis::{Analysis, Cluster};
 use super::options::Options;
 use super::widths::kept_at_level;
 use super::{Pruning, output_error};
-use crate::algorithms::offers::{ChannelOffer, Narrowing, Width};
+use crate::algorithms::offers::{ChannelOffer, Narrowing, ROUND_CHANNELS, Width};
 use crate::calibration::Context;
 use crate::data::Feed;
 use crate::error::Result;
@@ -13,8 +13,6 @@ use indexmap::IndexMap;
 
 /// A cluster is offered in about this many widths.
 const WIDTHS: usize = 16;
-/// Integer kernels are fastest on multiples of this many channels.
-const ROUND_CHANNELS: usize = 16;
 
 pub(in crate::algorithms) fn offers(
     options: Options,

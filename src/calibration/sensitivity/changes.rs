@@ -12,6 +12,7 @@ use crate::runtime::{Executor, Hooks, prefer_channels_last};
 const BUDGET_FLOPS: f64 = 5e12;
 /// What the executor spends on a node for one sample, as the operations of the same time.
 const NODE_FLOPS: f64 = 5e5;
+const TRIAL_SAMPLES: std::ops::RangeInclusive<usize> = 4..=32;
 
 /// Hooks that stand for a change of the model.
 pub(crate) struct Change<'a> {
@@ -39,6 +40,18 @@ pub(crate) fn affordable_samples(
     let run = flops + NODE_FLOPS * graph.nodes_under(context.body).len() as f64;
     // On average, a change runs half of the model.
     (2.0 * BUDGET_FLOPS / (run * changes.max(1) as f64)) as usize
+}
+
+/// The samples to fit on, and a few others to try this many changes on. With little data, both are all.
+pub(crate) fn split_for_trials(
+    graph: &Graph,
+    context: &Context,
+    feed: &Feed,
+    changes: usize,
+) -> [Feed; 2] {
+    let count = affordable_samples(graph, context, feed, changes);
+    let count = count.clamp(*TRIAL_SAMPLES.start(), *TRIAL_SAMPLES.end());
+    feed.split_for_checking(count).unwrap_or_else(|| [feed.clone(), feed.clone()])
 }
 
 /// For each of the `changes`, which are in program order, the squared error in the output that it

@@ -4,7 +4,7 @@ mod changes;
 mod gradients;
 mod signed_sum;
 
-pub(crate) use changes::{Change, affordable_samples, output_errors};
+pub(crate) use changes::{Change, affordable_samples, output_errors, split_for_trials};
 pub(crate) use gradients::{Probed, Prober};
 
 use crate::calibration::Context;
