@@ -10,7 +10,6 @@ from dataclasses import dataclass, field
 from importlib.metadata import version
 from pathlib import Path
 
-import matplotlib
 import torch
 from matplotlib.figure import Figure
 
@@ -24,9 +23,9 @@ from benchmarks.common.measure import (
     table,
 )
 from benchmarks.common.peer_tools import PEERS, Inputs, Job, Runner, load_torchscript
+from benchmarks.common.plots import DOCS, save_plot
 from benchmarks.workloads import WORKLOADS, write
 
-DOCS = Path(__file__).parent.parent / "docs"
 MODELS = {
     "resnet18": "ResNet-18",
     "resnet50": "ResNet-50",
@@ -194,7 +193,6 @@ def resnet50_table(files: dict[str, Result]) -> str:
 
 
 def plot(results: Results, machine: str) -> None:
-    matplotlib.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "0"})
     figure, tools = Figure((9, 3.4), layout="constrained"), [*PEERS, OURS, NATIVE]
     panels = figure.subplots(1, len(TURNS), sharey=True)
     for panel, size in zip(panels, TURNS, strict=True):
@@ -208,9 +206,7 @@ def plot(results: Results, machine: str) -> None:
         panel.set_xticks(range(len(results)), [MODELS[name] for name in results])
         panel.set_title(f"batch {size}")
     panels[0].set_ylabel("speed over float TorchScript")
-    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=5)
-    figure.suptitle(machine, fontsize=9)
-    figure.savefig(DOCS / "benchmarks.svg", metadata={"Date": None, "Creator": None})
+    save_plot(figure, "benchmarks.svg", machine)
 
 
 def main() -> None:

@@ -5,7 +5,6 @@ import json
 from dataclasses import dataclass
 from pathlib import Path
 
-import matplotlib
 import torch
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -18,7 +17,8 @@ from benchmarks.common.measure import (
     table,
 )
 from benchmarks.common.peer_tools import PEERS, Job, load_torchscript
-from benchmarks.peers import DOCS, MODELS, Result, medians
+from benchmarks.common.plots import save_plot
+from benchmarks.peers import MODELS, Result, medians
 from benchmarks.workloads import WORKLOADS
 
 # A size is over the original's, and a speed over that of the model's own int8 file.
@@ -134,7 +134,6 @@ def draw(panel: Axes, points: list[Point], figure: str) -> None:
 
 
 def plot(results: dict[str, list[Point]], machine: str) -> None:
-    matplotlib.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "0"})
     figure = Figure((9, 3.1 * len(results)), layout="constrained")
     panels = figure.subplots(len(results), 2, sharey="row", squeeze=False)
     for (by_size, by_speed), (name, points) in zip(panels, results.items(), strict=True):
@@ -142,9 +141,7 @@ def plot(results: dict[str, list[Point]], machine: str) -> None:
         draw(by_speed, points, "speed")
         by_size.set(xlabel="size over float's", ylabel=f"{MODELS[name]}, top-1 in %")
         by_speed.set(xlabel="speed over float's, batch 1")
-    figure.legend(*panels[0][0].get_legend_handles_labels(), loc="outside lower center", ncols=5)
-    figure.suptitle(machine, fontsize=9)
-    figure.savefig(DOCS / "front.svg", metadata={"Date": None, "Creator": None})
+    save_plot(figure, "front.svg", machine)
 
 
 def main() -> None:
