@@ -85,10 +85,6 @@ def test_a_reranker_is_held_to_a_budget_and_its_queries_are_held_back_whole(pres
         rows = zip(queries, sentences(70, seed), strict=True)
         lines = [f"{len(query)},{query},{passage}\n" for query, passage in rows]
         (press.folder / name).write_text("qid,query,passage\n" + "".join(lines))
-    if column == "query":
-        for name in ["data.csv", "val.csv"]:
-            path = press.folder / name
-            path.write_text(path.read_text().replace("qid", "id"))
     flags = ["--data", "data.csv", *TOKENIZER, "--group-column", column]
     press.compress(INT8, *flags, data=False)
     assert "`query` with `passage`, and no labels" in press.stderr

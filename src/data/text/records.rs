@@ -11,7 +11,7 @@ const LABEL_NAMES: &str =
     "label labels gold_label target class category sentiment score is_duplicate y";
 const TARGET_NAMES: &str =
     "target target_text tgt translation summary highlights answer response completion output";
-const ID_NAMES: &str = "id idx index qid1 qid2 guid uid";
+const ID_NAMES: &str = "id idx index qid qid1 qid2 query_id pid passage_id docid doc_id guid uid";
 
 #[derive(Debug, PartialEq)]
 pub(super) struct Record {
