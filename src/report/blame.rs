@@ -199,7 +199,8 @@ impl Candidate {
 
     fn advice(&self, cause: Cause) -> Vec<String> {
         let samples = self.prepared.feeds.calibration.as_ref().map(Feed::sample_count);
-        let trains = self.settings.training.is_some();
+        // The untrained start of a training run may be what is kept.
+        let trains = self.settings.training.is_some() || self.prepared.feeds.training.is_some();
         let is_rounding = cause == Cause::Rounding && !self.is_searched;
         let has_budget = self.settings.max_drop.is_some();
         let steps = [
