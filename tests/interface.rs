@@ -299,3 +299,25 @@ fn work_that_the_first_release_left_goes_on(#[case] command: &str, #[case] messa
     let output = tchpress(&command.split(' ').collect::<Vec<_>>(), first_release().path());
     assert!(output.contains(message), "{output}");
 }
+
+#[rstest]
+#[case(
+    "compress images.pt2 --config stacked.json --train data.safetensors --epochs 2 --checkpoint second/run -o out.pt",
+    "resuming from step 6"
+)]
+#[case(
+    "sweep images.pt2 --plan plan.json --data second/photos --val second/photos --preprocessor second/images.json --crop 4x4 --letterbox -o second/sweep",
+    "1 of the 1 points are done"
+)]
+#[case(
+    "compress images.pt2 --config second/searched.json --data data.safetensors -o out.pt",
+    "Wrote"
+)]
+fn work_that_the_second_release_left_goes_on(#[case] command: &str, #[case] message: &str) {
+    let folder = first_release();
+    let second = folder.path().join("second");
+    let copied = Command::new("cp").args(["-r", "tests/fixtures/release-2"]).arg(second).status();
+    assert!(copied.unwrap().success());
+    let output = tchpress(&command.split(' ').collect::<Vec<_>>(), folder.path());
+    assert!(output.contains(message), "{output}");
+}

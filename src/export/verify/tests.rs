@@ -125,7 +125,8 @@ impl Stages {
             floats: tch::Kind::Float,
             example_batch_size: None,
             most_samples: usize::MAX,
-            images: &|_| Default::default(),
+            media_input: &Default::default,
+            pixel_range: &|_| None,
         };
         let data = Dataset::from_tensors([("x", self.samples.copy())]).unwrap();
         let feed = &Feed::new(data, &target, None).unwrap();
