@@ -5,11 +5,15 @@ use super::mel::LogMel;
 use crate::data::archive::Fault;
 use crate::data::media::{Decoder, Extent};
 use crate::limits;
-use std::path::Path;
+use std::collections::HashMap;
+use std::path::{Path, PathBuf};
+use std::sync::{Mutex, PoisonError};
 use tch::Tensor;
 
 /// Attention over a longer sound would take most of a machine's memory.
 const MOST_SECONDS_BY_DEFAULT: u32 = 30;
+/// Calibration reads each sample many times, so the first half hour or so of sound is kept.
+const MOST_KEPT_VALUES: usize = 1 << 25;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(in crate::data) struct SoundFeatures {
@@ -20,6 +24,18 @@ pub(in crate::data) struct SoundFeatures {
     pub seconds: Option<f64>,
     /// Each waveform gets a mean of 0 and a variance of 1, as wav2vec 2.0's do.
     pub is_standardized: bool,
+}
+
+#[derive(Debug)]
+pub(super) struct SoundDecoder {
+    features: SoundFeatures,
+    kept: Mutex<KeptWaveforms>,
+}
+
+#[derive(Debug, Default)]
+struct KeptWaveforms {
+    by_file: HashMap<PathBuf, Vec<f32>>,
+    values: usize,
 }
 
 impl SoundFeatures {
@@ -72,19 +88,41 @@ impl SoundFeatures {
     }
 }
 
-impl Decoder for SoundFeatures {
+impl SoundDecoder {
+    pub fn new(features: SoundFeatures) -> Self {
+        Self { features, kept: Mutex::default() }
+    }
+
+    fn resampled(&self, path: &Path) -> Result<Tensor, Fault> {
+        let mut kept = self.kept.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(values) = kept.by_file.get(path) {
+            return Ok(Tensor::f_from_slice(values)?);
+        }
+        let recording = Recording::read(path, self.features.most_seconds())?;
+        let values = recording.resampled(self.features.rate)?;
+        let waveform = Tensor::f_from_slice(&values)?;
+        if kept.values + values.len() <= MOST_KEPT_VALUES {
+            kept.values += values.len();
+            kept.by_file.insert(path.to_owned(), values);
+        }
+        Ok(waveform)
+    }
+}
+
+impl Decoder for SoundDecoder {
     fn decode(&self, path: &Path) -> Result<Tensor, Fault> {
-        let values = Recording::read(path, self.most_seconds())?.resampled(self.rate)?;
-        let own = values.len() as i64;
-        let length = self.padded_length(own);
-        let mut waveform = Tensor::f_from_slice(&values)?.f_narrow(0, 0, own.min(length))?;
-        if self.is_standardized {
+        let SoundFeatures { rate, mel, is_standardized, .. } = self.features;
+        let whole = self.resampled(path)?;
+        let own = whole.numel() as i64;
+        let length = self.features.padded_length(own);
+        let mut waveform = whole.f_narrow(0, 0, own.min(length))?;
+        if is_standardized {
             let deviation = waveform.f_var(false)?.f_add_scalar(1e-7)?.f_sqrt()?;
             waveform = waveform.f_sub(&waveform.f_mean(None)?)?.f_div(&deviation)?;
         }
         let waveform = waveform.f_constant_pad_nd([0, (length - own).max(0)])?;
-        Ok(match self.mel {
-            Some(mel) => mel.of(&waveform, self.rate)?,
+        Ok(match mel {
+            Some(mel) => mel.of(&waveform, rate)?,
             None => waveform,
         })
     }

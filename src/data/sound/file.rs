@@ -3,7 +3,10 @@
 use crate::data::archive::Fault;
 use crate::limits;
 use rubato::audioadapter_buffers::direct::InterleavedSlice;
-use rubato::{Async, FixedAsync, Resampler, SincInterpolationParameters, WindowFunction};
+use rubato::{
+    Async, FixedAsync, Resampler, SincInterpolationParameters, SincInterpolationType,
+    WindowFunction,
+};
 use std::fs::File;
 use std::io::ErrorKind;
 use std::path::Path;
@@ -107,7 +110,10 @@ impl Recording {
         let ratio = f64::from(rate) / f64::from(self.rate);
         // The filter's length counts in the file's samples, so it grows with their number.
         let taps = FILTER_TAPS * self.rate.div_ceil(rate) as usize;
-        let filter = SincInterpolationParameters::new(taps, WindowFunction::BlackmanHarris);
+        let filter = SincInterpolationParameters {
+            interpolation: SincInterpolationType::Linear,
+            ..SincInterpolationParameters::new(taps, WindowFunction::BlackmanHarris)
+        };
         let mut resampler =
             Async::<f32>::new_sinc(ratio, 1.0, &filter, RESAMPLED_AT_ONCE, 1, FixedAsync::Input)?;
         let count = self.values.len();

@@ -11,6 +11,7 @@ use super::callee::{Callee, MediaInput};
 use super::media::{Media, MediaFiles};
 use super::options::DataOptions;
 use crate::error::{Error, Result};
+use features::SoundDecoder;
 use file::Recording;
 use std::ops::RangeInclusive;
 use tch::Kind;
@@ -48,7 +49,7 @@ impl SoundFolder {
             extents.push(features.extent(&recording));
         }
         tracing::info!("{origin}: {} sounds, {}", extents.len(), describe(&features, cut));
-        Ok(Media::new(self.files, extents, Kind::Float, features, input, callee))
+        Ok(Media::new(self.files, extents, Kind::Float, SoundDecoder::new(features), input, callee))
     }
 
     /// The user's settings go first, then the preprocessor's, and then the shape that the model was
