@@ -49,6 +49,7 @@ pub fn run_command_line() -> ExitCode {
 fn version() -> String {
     let cuda = match libtorch::cuda_devices() {
         None => "without CUDA".to_owned(),
+        Some(1) => "with CUDA, which sees 1 device".to_owned(),
         Some(count) => format!("with CUDA, which sees {count} devices"),
     };
     let mpi = if cfg!(feature = "mpi") { "with" } else { "without" };

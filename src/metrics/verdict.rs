@@ -109,7 +109,7 @@ impl Verdict {
         let shown = findings.into_iter().take(faults.clamp(1, MAX_REASONS));
         let mut reasons: Vec<String> = shown.map(|finding| finding.text).collect();
         if faults > MAX_REASONS {
-            reasons.push(format!("{} more figures are past their limits", faults - MAX_REASONS));
+            reasons.push(format!("further figures past their limits: {}", faults - MAX_REASONS));
         }
         Self { level, reasons, blamed_layers: Vec::new(), advice: Vec::new() }
     }

@@ -78,7 +78,16 @@ fn fitted_table(mut rows: Vec<Vec<String>>, numeric: &Range<usize>, width: usize
     let lines = rows.iter().zip(&starts).flat_map(|(row, start)| {
         let padding = &hanging[indent.len() + display_width(start)..];
         let start = format!("{indent}{start}{padding}");
-        let rest = wrap(&row[last], width.max(hanging.len() + needed), &start, &hanging);
+        let width = width.max(hanging.len() + needed);
+        // A name within the sentence may be wider than the column.
+        let has_room =
+            row[last].split(' ').all(|word| hanging.len() + display_width(word) <= width);
+        let rest = wrap(
+            &row[last],
+            width,
+            &start,
+            &if has_room { hanging.clone() } else { INDENT.repeat(2) },
+        );
         names.map(|at| row[at].clone()).into_iter().chain([rest.trim_end().to_owned()])
     });
     lines.filter(|line| !line.is_empty()).collect::<Vec<_>>().join("\n")

@@ -65,7 +65,10 @@ impl Evaluation {
     }
 
     pub(super) fn metric_note(&self) -> String {
-        let note = |metric: &Score| format!("The metric is {}, on `{}`.", metric.name, self.output);
+        let note = |metric: &Score| match metric.name.as_str() {
+            "map" => "The metric is map, on the objects that the model finds.".to_owned(),
+            name => format!("The metric is {name}, on `{}`.", self.output),
+        };
         printable(
             &self.metric.as_ref().map_or("No metric fits; --metric chooses one.".to_owned(), note),
         )

@@ -5,12 +5,13 @@ import json
 import re
 import shutil
 import subprocess
+from collections import OrderedDict
 from html.parser import HTMLParser
 from xml.etree import ElementTree
 
 import pytest
 import torch
-from checks import INT8, LABELLED, images
+from checks import INT8, LABELLED, correlated, images
 from torch import nn
 from zoo import CASES
 
@@ -152,3 +153,22 @@ def test_the_version_and_completions(press):
     typed = "COMP_WORDS=(tchpress sweep --pl); COMP_CWORD=2"
     ask = f"{typed}; _tchpress tchpress --pl sweep; echo $COMPREPLY"
     assert subprocess.check_output(["bash"], input=f"{script}\n{ask}", text=True) == "--plan\n"
+
+
+@pytest.mark.parametrize("columns", [80, None])
+def test_text_fits_the_terminal_and_a_short_name_is_a_scope(press, monkeypatch, columns):
+    model = nn.Sequential(nn.Linear(32, 32), nn.ReLU(), nn.Linear(32, 4))
+    for name in ("feed_forward", "first_block", "encoder", "backbone"):
+        model = nn.Sequential(OrderedDict({name: model}))
+    press.save(model.eval(), correlated)
+    monkeypatch.delenv("COLUMNS", raising=False)
+    press.variables = {"COLUMNS": str(columns)} if columns else {}
+    flags = ["model.pt", "--recipe", "prune-int8", "--data", "data.safetensors"]
+    text = press.run("inspect", *flags)
+    summary = press.run("compress", *flags, "-o", "out.pt").split("\n    let model")[0]
+    assert max(map(len, (text + summary).splitlines())) <= (columns or 120)
+
+    name = "backbone.encoder.first_block.feed_forward.0/linear_0"
+    assert name in text.split()
+    press.compress(INT8 | {"ignored_scopes": [name]})
+    assert [layer["stored_as"] == "float" for layer in press.report["layers"]] == [True, False]
