@@ -129,7 +129,7 @@ impl<'a> EvaluationBuilder<'a> {
         }
         if evaluation.metric.is_none() && reference.is_none() {
             return Err(Error::Data(format!(
-                "{}: there is nothing to score; give it integer `labels`, one per row of the output, or a --metric that fits its labels, or use --against",
+                "{}: there is nothing to score; give it integer `labels`, one per row of the output, or a --metric such as f1 that fits its labels, or use --against",
                 feed.origin()
             )));
         }

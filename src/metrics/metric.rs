@@ -1,9 +1,9 @@
 //! The one score that a model is judged by.
 
 use super::batch::{BatchScorer, ScoredBatch, Scorer};
-use super::detection::MeanAveragePrecision;
+use super::detection::{MeanAveragePrecision, lists_objects};
 use super::is_vocabulary;
-use super::multi_label::F1;
+use super::multi_label::{F1, are_multi_hot};
 use super::ranking::{Ndcg, is_relevance};
 use super::scorers::{
     Cosine, MeanIou, Neighbours, Perplexity, SignalToNoise, Spearman, TopOne, has_pixel_labels,
@@ -88,6 +88,7 @@ impl Metric {
         };
         let name = match labels.filter(|_| is_float) {
             Some(labels) if has_pixel_labels(output, labels) => "miou",
+            Some(labels) if has_rows && are_multi_hot(labels, output.size()[1])? => "f1",
             Some(labels) if are_classes_of(labels, output) && is_vocabulary(output) => "perplexity",
             Some(labels)
                 if has_rows && !are_probabilities(output)? && is_unit()? && labels.dim() == 1 =>
@@ -186,6 +187,8 @@ impl Scoring {
         let metric = match metric {
             Some(metric) => metric.clone(),
             None if batch.queries.is_some() && is_relevance(output) => "ndcg@10".parse()?,
+            // Its first output has the boxes of only one image.
+            None if lists_objects(batch.reference.unwrap_or(batch.model)) => "map".parse()?,
             None => Metric::fitting(output, batch.labels)?,
         };
         Ok(Self { of_model: (metric.start)(), reference: None, metric })
@@ -266,6 +269,7 @@ mod tests {
     #[case(&[4, 3, 5, 5], Some((&[4, 5, 5][..], Kind::Int64)), "miou")]
     #[case(&[4, 1], Some((&[4][..], Kind::Float)), "spearman")]
     #[case(&[4, 1], Some((&[4][..], Kind::Int64)), "snr")]
+    #[case(&[4, 10], Some((&[4, 10][..], Kind::Int64)), "f1")]
     #[case(&[4, 10], None, "snr")]
     fn the_default_fits_the_output(
         #[case] shape: &[i64],

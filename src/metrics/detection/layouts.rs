@@ -82,6 +82,11 @@ impl Layout {
     }
 }
 
+/// Whether there is a dict with `boxes` for each image, as torchvision's detectors give.
+pub(in crate::metrics) fn lists_objects(outputs: &Outputs) -> bool {
+    outputs.name.ends_with(".0.boxes") && !torchvision_images(outputs).is_empty()
+}
+
 fn unknown_layout(outputs: &Outputs) -> Error {
     let shapes: Vec<String> =
         outputs.all.iter().take(4).map(|(_, tensor)| format!("{:?}", tensor.size())).collect();

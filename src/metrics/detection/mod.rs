@@ -3,6 +3,8 @@
 mod layouts;
 mod objects;
 
+pub(super) use layouts::lists_objects;
+
 use super::batch::{BatchScorer, ScoredBatch, nothing_to_score};
 use crate::error::{Error, Result};
 use layouts::Layout;
