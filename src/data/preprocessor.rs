@@ -87,6 +87,9 @@ pub(super) fn for_sound(path: &Path) -> Result<SoundFeatures> {
 
 /// A `processor_config.json` has the same keys, under `section`. One of `signs` must be among them.
 fn read<T: DeserializeOwned>(path: &Path, section: &str, data: &str, signs: &[&str]) -> Result<T> {
+    if path.is_dir() {
+        return Err(Error::file(path, "it is a folder; give the preprocessor_config.json in it"));
+    }
     let text = read_text(path, limits::CONFIG_BYTES)?;
     let json = parse_json(&text).map_err(|cause| Error::file(path, cause))?;
     let keys = json.get(section).filter(|part| part.is_object()).unwrap_or(&json);

@@ -92,6 +92,11 @@ def test_a_reranker_is_held_to_a_budget_and_its_queries_are_held_back_whole(pres
     press.compress(INT8, *flags, "--val", "val.csv", "--max-drop", 2, data=False)
     metric = press.report["evaluation"]["metric"]
     assert metric["name"] == "ndcg@10" and metric["score"] >= 98
+    assert "only one row" not in press.stderr
+    with (press.folder / "data.csv").open("a") as file:
+        file.write("n/a,bad,a film\n")
+    press.run("inspect", "model.pt", *flags)
+    assert "1 of its 11 queries have only one row" in press.stderr
 
 
 @pytest.mark.parametrize("has_labels", [True, False])
@@ -142,9 +147,7 @@ def test_several_labels_in_a_table(press, name, text, columns):
     torch.jit.trace(model, (torch.ones(2, 3).long(),) * 3).save(press.folder / "model.pt")
     (press.folder / name).write_text(text)
     flags = [flag for column in columns for flag in ("--label-column", column)]
-    printed = press.run(
-        "eval", "model.pt", "--val", name, *TOKENIZER, *flags, "--metric", "f1", "--json"
-    )
+    printed = press.run("eval", "model.pt", "--val", name, *TOKENIZER, *flags, "--json")
     assert json.loads(printed)["metric"]["score"] == pytest.approx(100 * 2 * 3 / (6 + 3))
 
 
@@ -265,6 +268,8 @@ def test_map_equals_cocos(press, detector, has_labels):
     assert 20 < expected < 90
     assert metric["score"] == pytest.approx(expected, abs=1e-3)
     assert metric["reference_score"] == pytest.approx(100)
+    if detector is Torchvision:
+        assert score(press, model, original, IMAGES, **columns) == metric
 
 
 @pytest.mark.parametrize(

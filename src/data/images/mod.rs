@@ -22,6 +22,8 @@ use std::path::PathBuf;
 use tch::Kind;
 
 const LETTERBOX_GREY: u8 = 114;
+/// A mean above this was surely meant for pixels of up to 255.
+const MOST_LIKELY_MEAN: f64 = 10.0;
 
 #[derive(Debug)]
 pub(super) struct ImageFolder {
@@ -39,6 +41,11 @@ impl ImageFolder {
         preset: Option<ImagePreset>,
     ) -> Result<Self> {
         settings::check(options).map_err(Error::Config)?;
+        if options.mean.iter().flatten().any(|mean| *mean > MOST_LIKELY_MEAN) {
+            tracing::warn!(
+                "--mean and --std are for pixels from 0 to 1; divide those for 0 to 255 by 255"
+            );
+        }
         let shape = |path: &PathBuf| {
             let shape = file::shape(path).map_err(|cause| Error::file(path, cause))?;
             jpeg::warn_if_cut_short(path).map_err(|cause| Error::file(path, cause))?;

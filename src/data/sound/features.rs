@@ -128,7 +128,7 @@ impl Decoder for SoundDecoder {
     }
 
     fn advice(&self) -> &'static str {
-        "give the model's --preprocessor, or --duration for one length and --mel-bins for log-mel features"
+        "the model's own --preprocessor sets the form of the sound, or else --duration and --mel-bins"
     }
 
     fn lacks_channel_axis(&self) -> bool {

@@ -14,7 +14,7 @@ use super::tokens::{Field, Token, Tokens};
 use crate::error::{Error, Result};
 use crate::libtorch::{Signature, Type};
 use crate::limits;
-use indexmap::IndexSet;
+use indexmap::IndexMap;
 use records::Record;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -72,10 +72,7 @@ impl Text {
                     |sample: &Vec<Token>| sample.iter().map(|token| token.id.into()).collect();
                 all.samples.iter().map(ids).collect()
             });
-        let mut queries = IndexSet::new();
-        let groups = (records.iter())
-            .map(|record| Some(queries.insert_full(record.group.as_ref()?).0 as i64))
-            .collect();
+        let groups = number_groups(origin, &records);
         let labels = records.into_iter().map(|record| record.label).collect();
         Ok(Self { tokens: Arc::new(tokens), labels, targets, groups })
     }
@@ -130,6 +127,27 @@ impl Text {
         }
         Part::new(origin, columns)
     }
+}
+
+/// Counts the queries from 0. One with a single row cannot be ranked, and is often a misspelt id.
+fn number_groups(origin: &str, records: &[Record]) -> Option<Vec<i64>> {
+    let mut sizes = IndexMap::<&str, usize>::new();
+    let mut numbers = Vec::new();
+    for record in records {
+        let entry = sizes.entry(record.group.as_deref()?);
+        numbers.push(entry.index() as i64);
+        *entry.or_default() += 1;
+    }
+    let lone: Vec<&str> =
+        sizes.iter().filter(|(_, size)| **size == 1).map(|(name, _)| *name).collect();
+    if let Some(first) = lone.first() {
+        tracing::warn!(
+            "{origin}: {} of its {} queries have only one row, and so no order to score, such as `{first}`",
+            lone.len(),
+            sizes.len()
+        );
+    }
+    Some(numbers)
 }
 
 fn read(path: &Path, options: &DataOptions) -> Result<Vec<Record>> {

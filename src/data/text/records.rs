@@ -66,15 +66,22 @@ pub(super) fn records(
         let by_number =
             wanted.parse::<usize>().ok().filter(|at| (1..=width).contains(at)).map(|at| at - 1);
         let missing = || {
+            if wanted.contains(',') {
+                return format!("it has no column `{wanted}`; repeat the flag for each column");
+            }
             format!(
                 "it has no column `{wanted}`{}",
                 suggestion(wanted, all.iter().map(String::as_str))
             )
         };
-        all.iter().position(|name| name == wanted).or(by_number).ok_or_else(missing)
+        let in_any_case = all.iter().position(|name| name.eq_ignore_ascii_case(wanted));
+        all.iter().position(|name| name == wanted).or(in_any_case).or(by_number).ok_or_else(missing)
     };
     let mut texts = options.text_columns.iter().map(find).collect::<Result<Vec<_>, _>>()?;
     let label_columns = options.label_columns.iter().map(find).collect::<Result<Vec<_>, _>>()?;
+    if label_columns.iter().collect::<BTreeSet<_>>().len() < label_columns.len() {
+        return Err("--label-column names one column twice".to_owned());
+    }
     let label = label_columns.first().copied();
     let group = options.group_column.as_ref().map(find).transpose()?;
     let target = options.target_column.as_ref().map(find).transpose()?;
@@ -198,7 +205,7 @@ pub(super) fn has_header(rows: &[Row], options: &DataOptions) -> bool {
         Some(_) => tops_numbers(at),
         None => !is_known_name(cell) && rest.iter().any(|row| row.cell(at) == cell),
     };
-    words().any(|(_, cell)| options.named_columns().any(|name| name == cell))
+    words().any(|(_, cell)| options.named_columns().any(|name| name.eq_ignore_ascii_case(cell)))
         || words().any(|(at, _)| tops_numbers(at))
         || words().any(|(_, cell)| is_known_name(cell)) && !cells().any(is_label)
 }
@@ -315,6 +322,15 @@ mod tests {
     fn a_doubtful_row_is_an_error(#[case] text: &str, #[case] cause: &str) {
         let error = texts(text, b',').unwrap_err();
         assert!(error.contains(cause), "{error}");
+    }
+
+    #[test]
+    fn a_column_is_named_in_any_case() {
+        let options = DataOptions::default().group_column("topic");
+        let text = "Topic,Words\nx,a b\nx,c d\n";
+        let table = table::delimited(text, b',', &|rows| has_header(rows, &options)).unwrap();
+        let (records, _) = records(table, &options).unwrap();
+        assert_eq!((records.len(), records[1].group.as_deref()), (2, Some("x")));
     }
 
     #[test]
