@@ -1,7 +1,7 @@
 //! Files of images or of sound, one for each sample, which are decoded a few at a time.
 
 use super::archive::Fault;
-use super::callee::{Callee, MediaInput};
+use super::media_input::MediaInput;
 use crate::error::{Error, Result};
 use indexmap::IndexSet;
 use std::collections::BTreeSet;
@@ -60,10 +60,10 @@ impl Media {
         kind: Kind,
         decoder: impl Decoder + 'static,
         input: MediaInput,
-        callee: &Callee,
+        will_train: bool,
     ) -> Self {
         // Padding changes the outputs of a model that takes no mask, but training needs full batches.
-        let may_pad = input.mask.is_some() || callee.will_train;
+        let may_pad = input.mask.is_some() || will_train;
         let mut shapes = IndexSet::new();
         let groups = (extents.iter())
             .map(|extent| if may_pad { 0 } else { shapes.insert_full(&extent.shape).0 })

@@ -1,6 +1,6 @@
 //! How images, sound and text become tensors.
 
-use super::images::{Crop, Resize, Shape};
+use super::geometry::{Crop, Resize, Shape};
 use std::path::PathBuf;
 
 /// Settings for [`Dataset::open_with`](crate::Dataset::open_with). Those in use are reported as a notice.

@@ -1,6 +1,7 @@
 //! Reads the settings for images or sound from a Hugging Face `preprocessor_config.json`.
 
-use super::images::{Crop, Geometry, ImagePreset, Normalization, Resize, Shape};
+use super::geometry::{Crop, Geometry, Resize, Shape};
+use super::images::{ImagePreset, Normalization};
 use super::sound::{LogMel, SoundFeatures, USUAL_SAMPLE_RATE};
 use super::text_file::read_text;
 use crate::error::{Error, Result};

@@ -85,6 +85,11 @@ impl Feed {
         target: &Callee,
         batch_size: Option<usize>,
     ) -> Result<Self> {
+        if let Some((mask, _)) = &media.input.mask {
+            tracing::info!(
+                "{origin}: `{mask}` gets ones where a sample has no padding, and else zeros"
+            );
+        }
         let part = Part::new(origin.clone(), Column::of_media(media)?)?;
         Self::of_parts(origin, vec![part], target, batch_size)
     }

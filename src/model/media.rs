@@ -1,4 +1,4 @@
-//! What a model shows of the images or the sound that it takes.
+//! Finds which argument of a model takes images or sound, and in what form.
 
 use super::Model;
 use crate::data::{MediaInput, PixelRange, encoder_of};

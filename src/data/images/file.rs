@@ -1,7 +1,7 @@
 //! One image file as pixels, resized and cropped.
 
-use super::geometry::{Geometry, Shape};
 use crate::data::archive::Fault;
+use crate::data::geometry::{Geometry, Shape};
 use crate::limits;
 use fast_image_resize::images::Image;
 use fast_image_resize::{PixelType, ResizeAlg, ResizeOptions, Resizer};

@@ -1,18 +1,17 @@
 //! A folder of images as a column, prepared as the model wants them.
 
 mod file;
-mod geometry;
 mod jpeg;
 mod pixels;
 mod settings;
 
-pub(super) use geometry::Geometry;
-pub(crate) use geometry::{Crop, Resize, Shape};
 pub(super) use pixels::Normalization;
 pub(super) use settings::ImagePreset;
 
-use super::callee::{Callee, PixelRange};
+use super::callee::Callee;
+use super::geometry::Shape;
 use super::media::{Extent, Media, MediaFiles};
+use super::media_input::PixelRange;
 use super::options::DataOptions;
 use crate::error::{Error, Result};
 use crate::limits;
@@ -98,7 +97,14 @@ impl ImageFolder {
             let filled = shape.sides().map(i64::from).to_vec();
             Extent { shape: [&[channels], &filled[..]].concat(), filled }
         };
-        Ok(Media::new(files, shapes.iter().map(extent).collect(), kind, decoder, input, callee))
+        Ok(Media::new(
+            files,
+            shapes.iter().map(extent).collect(),
+            kind,
+            decoder,
+            input,
+            callee.will_train,
+        ))
     }
 }
 

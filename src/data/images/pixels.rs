@@ -1,8 +1,8 @@
 //! One image file as the tensor that a model takes.
 
 use super::file;
-use super::geometry::Geometry;
 use crate::data::archive::Fault;
+use crate::data::geometry::Geometry;
 use crate::data::media::Decoder;
 use fast_image_resize::ResizeAlg;
 use std::path::Path;

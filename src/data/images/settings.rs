@@ -1,9 +1,9 @@
 //! Settles how images are prepared. The user's settings go first, then the preprocessor's, then what
 //! the model shows, and last what is usual for ImageNet.
 
-use super::geometry::{Crop, Geometry, Resize, Shape};
 use super::pixels::Normalization;
-use crate::data::callee::{MediaInput, PixelRange};
+use crate::data::geometry::{Crop, Geometry, Resize, Shape};
+use crate::data::media_input::{MediaInput, PixelRange};
 use crate::data::options::DataOptions;
 use crate::error::first_fault;
 use crate::limits;

@@ -7,8 +7,9 @@ mod mel;
 pub(super) use features::SoundFeatures;
 pub(super) use mel::LogMel;
 
-use super::callee::{Callee, MediaInput};
+use super::callee::Callee;
 use super::media::{Media, MediaFiles};
+use super::media_input::MediaInput;
 use super::options::DataOptions;
 use crate::error::{Error, Result};
 use features::SoundDecoder;
@@ -49,7 +50,14 @@ impl SoundFolder {
             extents.push(features.extent(&recording));
         }
         tracing::info!("{origin}: {} sounds, {}", extents.len(), describe(&features, cut));
-        Ok(Media::new(self.files, extents, Kind::Float, SoundDecoder::new(features), input, callee))
+        Ok(Media::new(
+            self.files,
+            extents,
+            Kind::Float,
+            SoundDecoder::new(features),
+            input,
+            callee.will_train,
+        ))
     }
 
     /// The user's settings go first, then the preprocessor's, and then the shape that the model was

@@ -4,13 +4,13 @@ use std::fmt;
 
 /// In pixels.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Shape {
+pub(super) struct Shape {
     pub height: u32,
     pub width: u32,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum Resize {
+pub(super) enum Resize {
     Keep,
     /// The shorter side becomes `side`, or less if the other would be past `longest`.
     Shorter {
@@ -26,14 +26,14 @@ pub(crate) enum Resize {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum Crop {
+pub(super) enum Crop {
     None,
     /// From the centre. An image that is smaller is padded.
     To(Shape),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(in crate::data) struct Geometry {
+pub(super) struct Geometry {
     pub resize: Resize,
     pub crop: Crop,
     /// As Hugging Face's processors do. torchvision and YOLO round to the nearest pixel.
