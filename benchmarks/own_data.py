@@ -7,6 +7,7 @@ processor's tensors of other files. Speech is synthesised with the program `espe
 
 import json
 import random
+import shutil
 import subprocess
 import sys
 from collections.abc import Callable
@@ -22,6 +23,7 @@ from scipy.signal import resample_poly
 
 from benchmarks.common.measure import (
     WORKLOADS_FOLDER,
+    config_flags,
     describe_machine,
     print_header,
     print_row,
@@ -37,6 +39,8 @@ EXPORT_SCRIPT = Path(__file__).parents[1] / "scripts" / "export_model.py"
 # The photos are squares, so some are cut to another shape.
 PHOTO_HEIGHTS = [224, 200]
 DOCUMENTS = 20
+# The recipe `int8` without its repair, which would go by the validation data.
+INT8 = {"algorithm": "quantization", "preset": "mixed"}
 
 
 def exported(name: str, hub_name: str, *flags: str) -> Path:
@@ -62,6 +66,7 @@ def from_both(folder: Path, hub_name: str, *flags: str) -> dict[str, dict[str, A
         "tensors": [folder / "calibration.safetensors"],
     }
     validation: list[str | Path] = ["--val", folder / "validation.safetensors", *flags]
+    validation += config_flags(folder, INT8)
     return {
         name: compress(folder, name, "--data", *data, *validation)["evaluation"]
         for name, data in sources.items()
@@ -71,8 +76,9 @@ def from_both(folder: Path, hub_name: str, *flags: str) -> dict[str, dict[str, A
 def detr(data: Path) -> None:
     folder = exported("detr", DETR)
     processor = transformers.AutoImageProcessor.from_pretrained(DETR)
-    for part, count in (("calibration", 16), ("validation", 40)):
-        (folder / part).mkdir(exist_ok=True)
+    for part, count in (("calibration", 16), ("validation", 32)):
+        shutil.rmtree(folder / part, ignore_errors=True)
+        (folder / part).mkdir()
         files = random.Random(0).sample(sorted((data / "imagenet-sample" / part).iterdir()), count)
         for at, file in enumerate(files):
             photo = Image.open(file).crop((0, 0, 224, PHOTO_HEIGHTS[at % len(PHOTO_HEIGHTS)]))
