@@ -6,8 +6,9 @@ use comfy_table::{CellAlignment, Table, presets};
 use std::ops::Range;
 use textwrap::core::display_width;
 
-/// For output that goes to a file or a pipe.
-const USUAL_WIDTH: usize = 120;
+/// For output that goes to a file or a pipe. Scripts search that for whole sentences, so few are wrapped.
+const PIPED_TABLE_WIDTH: usize = 120;
+const PIPED_SENTENCE_WIDTH: usize = 160;
 const LEAST_WIDTH: usize = 40;
 /// Sentences cannot be read in a narrower column.
 const LEAST_SENTENCE_WIDTH: usize = 32;
@@ -17,11 +18,11 @@ const INDENT: &str = "    ";
 const GAP: &str = "  ";
 
 /// `COLUMNS` goes first, as it does for other programs.
-fn line_width() -> usize {
+fn line_width(if_piped: usize) -> usize {
     let of_terminal = || terminal_size::terminal_size_of(std::io::stdout());
     let given = std::env::var("COLUMNS").ok().and_then(|columns| columns.parse().ok());
     let width = given.or_else(|| of_terminal().map(|(width, _)| width.0.into()));
-    width.unwrap_or(USUAL_WIDTH).max(LEAST_WIDTH)
+    width.unwrap_or(if_piped).max(LEAST_WIDTH)
 }
 
 /// Columns in `numeric` are aligned to the right.
@@ -32,12 +33,16 @@ pub(super) fn table(
 ) -> String {
     let header = header.iter().map(|title| (*title).to_owned()).collect();
     let cells = |row: Vec<String>| row.iter().map(|cell| printable(cell)).collect();
-    fitted_table([header].into_iter().chain(rows).map(cells).collect(), &numeric, line_width())
+    fitted_table(
+        [header].into_iter().chain(rows).map(cells).collect(),
+        &numeric,
+        line_width(PIPED_TABLE_WIDTH),
+    )
 }
 
 /// Wraps the long lines of `text`, except those of tables and of code. No name is ever broken.
 pub(crate) fn wrapped(text: &str) -> String {
-    let width = line_width();
+    let width = line_width(PIPED_SENTENCE_WIDTH);
     let fit = |line: &str| {
         let words = line.trim_start();
         if display_width(line) <= width || line.starts_with(INDENT) || words.contains(GAP) {

@@ -18,6 +18,8 @@ ROOT = Path(__file__).parents[2]
 TARGET = Path(os.environ.get("CARGO_TARGET_DIR", ROOT / "target"))
 STANDIN = TARGET / "cuda-standin"
 BINARY = os.environ.get("TCHPRESS", TARGET / "debug" / "tchpress")
+# pytest's workers inherit a width from its terminal library, which would wrap the binary's text.
+os.environ.pop("COLUMNS", None)
 
 
 class Press:

@@ -156,17 +156,16 @@ def test_the_version_and_completions(press):
 
 
 @pytest.mark.parametrize("columns", [80, None])
-def test_text_fits_the_terminal_and_a_short_name_is_a_scope(press, monkeypatch, columns):
+def test_text_fits_the_terminal_and_a_short_name_is_a_scope(press, columns):
     model = nn.Sequential(nn.Linear(32, 32), nn.ReLU(), nn.Linear(32, 4))
     for name in ("feed_forward", "first_block", "encoder", "backbone"):
         model = nn.Sequential(OrderedDict({name: model}))
     press.save(model.eval(), correlated)
-    monkeypatch.delenv("COLUMNS", raising=False)
     press.variables = {"COLUMNS": str(columns)} if columns else {}
     flags = ["model.pt", "--recipe", "prune-int8", "--data", "data.safetensors"]
     text = press.run("inspect", *flags)
     summary = press.run("compress", *flags, "-o", "out.pt").split("\n    let model")[0]
-    assert max(map(len, (text + summary).splitlines())) <= (columns or 120)
+    assert max(map(len, (text + summary).splitlines())) <= (columns or 160)
 
     name = "backbone.encoder.first_block.feed_forward.0/linear_0"
     assert name in text.split()
