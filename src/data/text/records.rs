@@ -1,6 +1,6 @@
 //! Which columns of a table hold the text and the labels.
 
-use super::table::{Row, Table};
+use super::table::{Row, Table, column_named};
 use crate::data::options::DataOptions;
 use crate::error::suggestion;
 use std::collections::BTreeSet;
@@ -63,8 +63,6 @@ pub(super) fn records(
     };
     let all: Vec<String> = (0..width).map(name).collect();
     let find = |wanted: &String| {
-        let by_number =
-            wanted.parse::<usize>().ok().filter(|at| (1..=width).contains(at)).map(|at| at - 1);
         let missing = || {
             if wanted.contains(',') {
                 return format!("it has no column `{wanted}`; repeat the flag for each column");
@@ -74,8 +72,7 @@ pub(super) fn records(
                 suggestion(wanted, all.iter().map(String::as_str))
             )
         };
-        let in_any_case = all.iter().position(|name| name.eq_ignore_ascii_case(wanted));
-        all.iter().position(|name| name == wanted).or(in_any_case).or(by_number).ok_or_else(missing)
+        column_named(&all, wanted).ok_or_else(missing)
     };
     let mut texts = options.text_columns.iter().map(find).collect::<Result<Vec<_>, _>>()?;
     let label_columns = options.label_columns.iter().map(find).collect::<Result<Vec<_>, _>>()?;
@@ -331,6 +328,17 @@ mod tests {
         let table = table::delimited(text, b',', &|rows| has_header(rows, &options)).unwrap();
         let (records, _) = records(table, &options).unwrap();
         assert_eq!((records.len(), records[1].group.as_deref()), (2, Some("x")));
+    }
+
+    #[rstest::rstest]
+    fn a_list_of_labels_is_kept_however_its_column_is_named(
+        #[values("Tags", "tags", "2")] column: &str,
+    ) {
+        let options = DataOptions::default().label_column(column);
+        let text = r#"{"text": "a b", "Tags": [0, 1], "offsets": [3, 4]}"#;
+        let table = table::json_lines(text, &options.label_columns).unwrap();
+        assert_eq!(table.rows[0].cells, ["a b", "[0,1]", ""]);
+        assert_eq!(records(table, &options).unwrap().0[0].label.as_deref(), Some("[0,1]"));
     }
 
     #[test]

@@ -32,6 +32,13 @@ impl Row {
     }
 }
 
+/// The column that a user means: by its name, by that in another case, or by its number from 1.
+pub(super) fn column_named(names: &[String], wanted: &str) -> Option<usize> {
+    let in_any_case = || names.iter().position(|name| name.eq_ignore_ascii_case(wanted));
+    let by_number = || wanted.parse::<usize>().ok()?.checked_sub(1).filter(|at| *at < names.len());
+    names.iter().position(|name| name == wanted).or_else(in_any_case).or_else(by_number)
+}
+
 /// `usual` is the separator that the file's name suggests. `has_header` says whether the first of
 /// some rows names the columns.
 pub(super) fn delimited(
@@ -196,13 +203,28 @@ pub(super) fn json_lines(text: &str, label_columns: &[String]) -> Result<Table, 
             }
         }
     }
-    let cell = |json: Json, is_label: bool| match json {
-        Json::Array(_) if is_label => json.to_string(),
+    let (names, values) = in_columns(records);
+    let labels: Vec<usize> =
+        label_columns.iter().filter_map(|wanted| column_named(&names, wanted)).collect();
+    let cell = |(at, json): (usize, Json)| match json {
+        Json::Array(_) if labels.contains(&at) => json.to_string(),
         Json::String(text) => text.trim().to_owned(),
         Json::Bool(value) => u8::from(value).to_string(),
         Json::Number(number) => number.to_string(),
         _ => String::new(),
     };
+    let row = |(line, values): (u64, Vec<Json>)| Row {
+        line,
+        cells: values.into_iter().enumerate().map(cell).collect(),
+    };
+    let note =
+        |first| format!("comments are left out, {} in all, from line {first}", comments.len());
+    let notes = comments.first().map(note).into_iter().collect();
+    Ok(Table { names: Some(names), rows: values.into_iter().map(row).collect(), notes })
+}
+
+/// The keys of all records as they first appear, and each line's values in that order.
+fn in_columns(records: Vec<(u64, Json)>) -> (Vec<String>, Vec<(u64, Vec<Json>)>) {
     let mut names = IndexSet::new();
     let mut rows = Vec::new();
     for (line, record) in records {
@@ -211,17 +233,13 @@ pub(super) fn json_lines(text: &str, label_columns: &[String]) -> Result<Table, 
             Json::Array(items) => (1..).map(|at: usize| at.to_string()).zip(items).collect(),
             other => vec![("text".to_owned(), other)],
         };
-        let mut cells = Vec::new();
+        let mut values = Vec::new();
         for (name, value) in entries {
-            let is_label = label_columns.contains(&name);
             let (at, _) = names.insert_full(name);
-            cells.resize(cells.len().max(at + 1), String::new());
-            cells[at] = cell(value, is_label);
+            values.resize(values.len().max(at + 1), Json::Null);
+            values[at] = value;
         }
-        rows.push(Row { line, cells });
+        rows.push((line, values));
     }
-    let note =
-        |first| format!("comments are left out, {} in all, from line {first}", comments.len());
-    let notes = comments.first().map(note).into_iter().collect();
-    Ok(Table { names: Some(names.into_iter().collect()), rows, notes })
+    (names.into_iter().collect(), rows)
 }
