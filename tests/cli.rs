@@ -168,6 +168,8 @@ fn config_prints_the_defaults(folder: Folder) {
 #[case("eval model.pt --val unlabelled", "nothing to score")]
 #[case("bench model.pt --input 1x3x28x28", "cannot run on")]
 #[case("config missing.json", "missing.json: No such file")]
+#[case("config .", "it is a folder")]
+#[case("compress model.pt --data data --config . -o out.pt", "it is a folder")]
 fn bad_input_gets_one_line_and_changes_nothing(
     folder: Folder,
     #[case] line: &str,

@@ -1,5 +1,6 @@
 //! The size that an image is resized to, and the part of it that the model gets.
 
+use crate::limits;
 use std::fmt;
 
 /// In pixels.
@@ -79,9 +80,14 @@ impl fmt::Display for Shape {
     }
 }
 
+/// Whether each length that they name is one that an image may have.
+pub(super) fn are_within_limits(resize: Resize, crop: Crop) -> bool {
+    let crop_sides = crop.shape().into_iter().flat_map(Shape::sides);
+    crop_sides.chain(resize.lengths()).all(|side| (1..=limits::IMAGE_SIDE).contains(&side))
+}
+
 impl Resize {
-    /// The lengths that it names.
-    pub fn lengths(self) -> Vec<u32> {
+    fn lengths(self) -> Vec<u32> {
         match self {
             Self::Keep => Vec::new(),
             Self::Shorter { side, longest } => [side].into_iter().chain(longest).collect(),

@@ -1,6 +1,6 @@
 //! Reads the settings for images or sound from a Hugging Face `preprocessor_config.json`.
 
-use super::geometry::{Crop, Geometry, Resize, Shape};
+use super::geometry::{Crop, Geometry, Resize, Shape, are_within_limits};
 use super::images::{ImagePreset, Normalization};
 use super::sound::{LogMel, SoundFeatures, USUAL_SAMPLE_RATE};
 use super::text_file::read_text;
@@ -88,9 +88,6 @@ pub(super) fn for_sound(path: &Path) -> Result<SoundFeatures> {
 
 /// A `processor_config.json` has the same keys, under `section`. One of `signs` must be among them.
 fn read<T: DeserializeOwned>(path: &Path, section: &str, data: &str, signs: &[&str]) -> Result<T> {
-    if path.is_dir() {
-        return Err(Error::file(path, "it is a folder; give the preprocessor_config.json in it"));
-    }
     let text = read_text(path, limits::CONFIG_BYTES)?;
     let json = parse_json(&text).map_err(|cause| Error::file(path, cause))?;
     let keys = json.get(section).filter(|part| part.is_object()).unwrap_or(&json);
@@ -147,9 +144,7 @@ impl PerChannel {
 impl ImageKeys {
     fn preset(&self) -> Result<ImagePreset, String> {
         let geometry = self.geometry()?;
-        let crop_sides = geometry.crop.shape().into_iter().flat_map(Shape::sides);
-        let mut lengths = crop_sides.chain(geometry.resize.lengths());
-        if lengths.any(|side| !(1..=limits::IMAGE_SIDE).contains(&side)) {
+        if !are_within_limits(geometry.resize, geometry.crop) {
             return Err(format!("its sizes must be from 1 to {}", limits::IMAGE_SIDE));
         }
         let interpolation = match self.resample {

@@ -6,6 +6,9 @@ use std::path::Path;
 
 /// UTF-8, or UTF-16 with a byte order mark. Lines come back ending in `\n`.
 pub(crate) fn read_text(path: &Path, most_bytes: u64) -> Result<String> {
+    if path.is_dir() {
+        return Err(Error::file(path, "it is a folder; name a file in it"));
+    }
     let too_large = || Error::file(path, format!("it is past the limit of {most_bytes} bytes"));
     let file = std::fs::File::open(path).map_err(|error| Error::file(path, error))?;
     let mut bytes = Vec::new();

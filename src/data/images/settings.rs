@@ -2,7 +2,7 @@
 //! the model shows, and last what is usual for ImageNet.
 
 use super::pixels::Normalization;
-use crate::data::geometry::{Crop, Geometry, Resize, Shape};
+use crate::data::geometry::{Crop, Geometry, Resize, Shape, are_within_limits};
 use crate::data::media_input::{MediaInput, PixelRange};
 use crate::data::options::DataOptions;
 use crate::error::first_fault;
@@ -26,10 +26,7 @@ pub(in crate::data) struct ImagePreset {
 /// Says which setting is out of range, or cannot go with another.
 pub(super) fn check(options: &DataOptions) -> Result<(), String> {
     let DataOptions { resize, crop, letterbox, mean, std, .. } = options;
-    let crop_shape = crop.and_then(Crop::shape);
-    let lengths = resize.iter().flat_map(|resize| resize.lengths());
-    let mut lengths = lengths.chain(crop_shape.iter().flat_map(|shape| shape.sides()));
-    let is_crop_larger = match (resize, crop_shape) {
+    let is_crop_larger = match (resize, crop.and_then(Crop::shape)) {
         (Some(Resize::Shorter { side, .. }), Some(crop)) => crop.shorter_side() > *side,
         (Some(Resize::Exactly(shape)), Some(crop)) => {
             crop.height > shape.height || crop.width > shape.width
@@ -41,7 +38,7 @@ pub(super) fn check(options: &DataOptions) -> Result<(), String> {
     };
     first_fault([
         (
-            lengths.any(|side| !(1..=limits::IMAGE_SIDE).contains(&side)),
+            !are_within_limits(resize.unwrap_or(Resize::Keep), crop.unwrap_or(Crop::None)),
             &*format!("--resize and --crop must be from 1 to {}", limits::IMAGE_SIDE),
         ),
         (
