@@ -43,8 +43,8 @@ pub(super) struct Media {
     pub kind: Kind,
     pub decoder: Box<dyn Decoder>,
     pub input: MediaInput,
-    /// Samples of one group can share a batch.
-    pub groups: Vec<usize>,
+    /// For each sample, a number. Those with the same one can share a batch.
+    pub batch_groups: Vec<usize>,
 }
 
 impl MediaFiles {
@@ -65,10 +65,10 @@ impl Media {
         // Padding changes the outputs of a model that takes no mask, but training needs full batches.
         let may_pad = input.mask.is_some() || will_train;
         let mut shapes = IndexSet::new();
-        let groups = (extents.iter())
+        let batch_groups = (extents.iter())
             .map(|extent| if may_pad { 0 } else { shapes.insert_full(&extent.shape).0 })
             .collect();
-        Self { files, extents, kind, decoder: Box::new(decoder), input, groups }
+        Self { files, extents, kind, decoder: Box::new(decoder), input, batch_groups }
     }
 
     /// These samples, padded with zeros at the end of each axis to the largest of them.

@@ -188,7 +188,7 @@ impl Samples {
                 row,
                 group: match (unpadded, self.media()) {
                     (Some(tokens), _) => tokens.length(row),
-                    (_, Some(media)) => media.groups[row],
+                    (_, Some(media)) => media.batch_groups[row],
                     _ => group,
                 },
             }));

@@ -41,20 +41,13 @@ impl Evaluator {
             let result = self.outputs(&model(batch, &mut of_model)?, feed, batch)?;
             let wanted = reference.map(|run| run(batch, &mut of_reference)).transpose()?;
             let wanted = wanted.map(|wanted| self.outputs(&wanted, feed, batch)).transpose()?;
-            let labels = labels_of(feed, batch)?;
-            let queries = feed.queries(batch)?;
-            let scored = ScoredBatch {
-                model: &result,
-                reference: wanted.as_ref(),
-                labels: labels.as_ref(),
-                queries: queries.as_deref(),
-                samples: batch.samples,
-            };
+            let truth = GroundTruth::read(feed, batch)?;
+            let scored = truth.beside(&result, wanted.as_ref());
             self.add_to_metric(metric, &mut scoring, &scored)?;
             let chosen_answers = Answers {
                 output: &result.chosen,
                 reference: wanted.as_ref().map(|wanted| &wanted.chosen),
-                labels: labels.as_ref(),
+                labels: scored.labels,
                 follows_inputs: true,
                 may_have_classes: true,
             };
@@ -113,15 +106,8 @@ impl Evaluator {
     pub fn check(&self, model: Runner, feed: &Feed) -> Result<()> {
         let batch = feed.batch_of(0, 1);
         let outputs = self.outputs(&model(batch, &mut Carried::default())?, feed, batch)?;
-        let labels = labels_of(feed, batch)?;
-        let queries = feed.queries(batch)?;
-        let scored = ScoredBatch {
-            model: &outputs,
-            reference: Some(&outputs),
-            labels: labels.as_ref(),
-            queries: queries.as_deref(),
-            samples: batch.samples,
-        };
+        let truth = GroundTruth::read(feed, batch)?;
+        let scored = truth.beside(&outputs, Some(&outputs));
         (self.metric.as_ref())
             .map_or(Ok(()), |metric| Scoring::new(Some(metric), &scored)?.add(&scored))
     }
@@ -183,9 +169,26 @@ impl Evaluator {
     }
 }
 
-fn labels_of(feed: &Feed, batch: Batch) -> Result<Option<Tensor>> {
-    let on_cpu = |labels| Ok(without_filling(labels, batch)?.f_to_device(Device::Cpu)?);
-    feed.labels(batch)?.map(on_cpu).transpose()
+/// What the data says of a batch's samples.
+struct GroundTruth {
+    labels: Option<Tensor>,
+    queries: Option<Vec<i64>>,
+    samples: usize,
+}
+
+impl GroundTruth {
+    fn read(feed: &Feed, batch: Batch) -> Result<Self> {
+        let on_cpu = |labels| -> Result<Tensor> {
+            Ok(without_filling(labels, batch)?.f_to_device(Device::Cpu)?)
+        };
+        let labels = feed.labels(batch)?.map(on_cpu).transpose()?;
+        Ok(Self { labels, queries: feed.queries(batch)?, samples: batch.samples })
+    }
+
+    fn beside<'a>(&'a self, model: &'a Outputs, reference: Option<&'a Outputs>) -> ScoredBatch<'a> {
+        let (labels, queries) = (self.labels.as_ref(), self.queries.as_deref());
+        ScoredBatch { model, reference, labels, queries, samples: self.samples }
+    }
 }
 
 /// State is judged by what it does to later outputs.

@@ -2,7 +2,7 @@
 
 use super::{Argument, Signature, Tag, Type, Value};
 use crate::error::{Error, Result};
-use tch::{Device, IValue, Tensor};
+use tch::{Device, IValue, Kind, Tensor};
 
 /// A call's arguments as a user gave them.
 #[derive(Debug)]
@@ -10,6 +10,11 @@ pub(crate) struct GivenCall(pub Vec<IValue>);
 
 // SAFETY: `IValue` lacks `Send` only for its pointer to an object, which is owned like a `Value`.
 unsafe impl Send for GivenCall {}
+
+/// All elements in order, from any device and of any real type.
+pub(crate) fn to_f64s(tensor: &Tensor) -> Result<Vec<f64>> {
+    Ok(Vec::try_from(tensor.f_to_device(Device::Cpu)?.f_to_kind(Kind::Double)?.f_flatten(0, -1)?)?)
+}
 
 impl Value {
     /// Converts `value` to `ty`, passing each tensor through `on_tensor`.

@@ -15,7 +15,7 @@ mod storage;
 mod types;
 mod value;
 
-pub(crate) use convert::GivenCall;
+pub(crate) use convert::{GivenCall, to_f64s};
 pub(crate) use cuda::{WithoutTf32, cuda_devices, load_cuda_only_on_request, require_device};
 pub(crate) use identifier::identifier;
 pub(crate) use literal::Literal;

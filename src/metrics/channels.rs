@@ -3,6 +3,7 @@
 use super::noise::{decibels, real_values};
 use super::parts::{ChannelRange, split_by_scale};
 use crate::error::Result;
+use crate::libtorch::to_f64s;
 use tch::{Kind, Tensor};
 
 /// Bounds the memory that a large output takes in double precision.
@@ -144,7 +145,7 @@ impl Sums {
             values.f_amin(0, false)?,
             values.f_amax(0, false)?,
         ];
-        let figures = Vec::<f64>::try_from(Tensor::f_stack(&figures, 1)?.f_flatten(0, -1)?)?;
+        let figures = to_f64s(&Tensor::f_stack(&figures, 1)?)?;
         let sums = |&[count, total, energy, noise, low, high]: &[f64; 6]| Self {
             count,
             total,

@@ -22,7 +22,19 @@ use tch::Tensor;
 pub struct Metric {
     name: String,
     unit: Unit,
+    subject: Subject,
     start: Arc<dyn Fn() -> Box<dyn BatchScorer> + Send + Sync>,
+}
+
+/// What a metric takes the output for.
+#[derive(Clone, Copy, PartialEq)]
+enum Subject {
+    /// It may be class scores under a softmax.
+    Any,
+    /// Embeddings or plain scores.
+    Vectors,
+    /// A sigmoid's input or output for each class.
+    MultiLabel,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, serde::Deserialize)]
@@ -57,20 +69,41 @@ impl Metric {
         unit: Unit,
         start: impl Fn() -> S + Send + Sync + 'static,
     ) -> Self {
-        Self { name: name.to_owned(), unit, start: Arc::new(move || Box::new(start())) }
+        let start = Arc::new(move || -> Box<dyn BatchScorer> { Box::new(start()) });
+        Self { name: name.to_owned(), unit, subject: Subject::Any, start }
+    }
+
+    fn of_vectors<S: BatchScorer + 'static>(
+        name: &str,
+        start: impl Fn() -> S + Send + Sync + 'static,
+    ) -> Self {
+        Self { subject: Subject::Vectors, ..Self::new(name, Unit::Percent, start) }
     }
 
     /// The metric of a model that is trained with a sigmoid for each class.
     pub(crate) fn multi_label() -> Self {
-        Self::new("f1", Unit::Percent, F1::default)
+        Self { subject: Subject::MultiLabel, ..Self::new("f1", Unit::Percent, F1::default) }
     }
 
     pub(crate) fn is_multi_label(&self) -> bool {
-        self.name == "f1" && self.unit == Unit::Percent
+        self.subject == Subject::MultiLabel
     }
 
     pub(crate) fn name(&self) -> &str {
         &self.name
+    }
+
+    /// The metric for a user who named none.
+    fn default_for(batch: &ScoredBatch) -> Result<Self> {
+        let outputs = batch.reference.unwrap_or(batch.model);
+        if batch.queries.is_some() && is_relevance(&outputs.chosen) {
+            "ndcg@10".parse()
+        } else if lists_objects(outputs) {
+            // Its first output has the boxes of only one image.
+            "map".parse()
+        } else {
+            Self::fitting(&outputs.chosen, batch.labels)
+        }
     }
 
     /// The one that suits the output and the labels; where that is unclear, the signal to noise.
@@ -124,15 +157,13 @@ impl FromStr for Metric {
             ("top1", ..) => Self::new(text, Unit::Percent, TopOne::default),
             ("f1", ..) => Self::multi_label(),
             ("map", ..) => Self::new(text, Unit::Percent, MeanAveragePrecision::default),
-            ("cosine", ..) => Self::new(text, Unit::Percent, Cosine::default),
-            ("spearman", ..) => Self::new(text, Unit::Percent, Spearman::default),
+            ("cosine", ..) => Self::of_vectors(text, Cosine::default),
+            ("spearman", ..) => Self::of_vectors(text, Spearman::default),
             ("miou", ..) => Self::new(text, Unit::Percent, MeanIou::default),
             ("perplexity", ..) => Self::new(text, Unit::Perplexity, Perplexity::default),
             ("snr", ..) => Self::new(text, Unit::Decibels, SignalToNoise::default),
-            (_, Some(count), _) => {
-                Self::new(text, Unit::Percent, move || Neighbours::new(count.into()))
-            }
-            (.., Some(depth)) => Self::new(text, Unit::Percent, move || Ndcg::new(depth as usize)),
+            (_, Some(count), _) => Self::of_vectors(text, move || Neighbours::new(count.into())),
+            (.., Some(depth)) => Self::of_vectors(text, move || Ndcg::new(depth as usize)),
             _ => {
                 return Err(Error::Config(format!(
                     "`{text}` is not a metric: use top1, f1, ndcg@K, map, cosine, recall@K, spearman, miou, perplexity or snr, with a K such as 10"
@@ -183,14 +214,7 @@ pub(crate) struct Scoring {
 impl Scoring {
     /// Without a `metric`, the first batch decides.
     pub fn new(metric: Option<&Metric>, batch: &ScoredBatch) -> Result<Self> {
-        let output = &batch.reference.unwrap_or(batch.model).chosen;
-        let metric = match metric {
-            Some(metric) => metric.clone(),
-            None if batch.queries.is_some() && is_relevance(output) => "ndcg@10".parse()?,
-            // Its first output has the boxes of only one image.
-            None if lists_objects(batch.reference.unwrap_or(batch.model)) => "map".parse()?,
-            None => Metric::fitting(output, batch.labels)?,
-        };
+        let metric = metric.cloned().map_or_else(|| Metric::default_for(batch), Ok)?;
         Ok(Self { of_model: (metric.start)(), reference: None, metric })
     }
 
@@ -207,11 +231,7 @@ impl Scoring {
 
     /// Whether it takes the output for something other than class scores.
     pub fn is_for_vectors(&self) -> bool {
-        let name = self.metric.name.as_str();
-        matches!(name, "cosine" | "spearman")
-            || name.starts_with("recall@")
-            || name.starts_with("ndcg@")
-            || self.metric.is_multi_label()
+        self.metric.subject != Subject::Any
     }
 
     pub fn finish(&self) -> Result<Score> {

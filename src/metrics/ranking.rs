@@ -1,9 +1,11 @@
 //! How well a reranker orders the documents of each query: the normalised discounted cumulative gain.
 
 use super::batch::{BatchScorer, ScoredBatch, nothing_to_score};
+use super::scores::Average;
 use crate::error::{Error, Result};
+use crate::libtorch::to_f64s;
 use indexmap::IndexMap;
-use tch::{Kind, Tensor};
+use tch::Tensor;
 
 pub(super) struct Ndcg {
     /// The number of places that count.
@@ -24,14 +26,10 @@ pub(super) fn is_relevance(output: &Tensor) -> bool {
     matches!(output.size()[..], [_] | [_, 1 | 2])
 }
 
-fn values(tensor: &Tensor) -> Result<Vec<f64>> {
-    Ok(Vec::try_from(tensor.f_to_kind(Kind::Double)?.f_flatten(0, -1)?)?)
-}
-
 fn relevance(output: &Tensor) -> Result<Vec<f64>> {
     match output.size()[..] {
-        [_, 2] => values(&output.f_select(1, 1)?.f_sub(&output.f_select(1, 0)?)?),
-        _ if is_relevance(output) => values(output),
+        [_, 2] => to_f64s(&output.f_select(1, 1)?.f_sub(&output.f_select(1, 0)?)?),
+        _ if is_relevance(output) => to_f64s(output),
         ref shape => Err(Error::Data(format!(
             "it needs one score for each sample, not the shape {shape:?}; --output chooses another"
         ))),
@@ -86,7 +84,7 @@ impl BatchScorer for Ndcg {
         };
         let scores = relevance(&batch.model.chosen)?;
         let wanted = match batch.labels {
-            Some(labels) => values(labels)?,
+            Some(labels) => to_f64s(labels)?,
             None => relevance(&batch.reference.ok_or_else(nothing_to_score)?.chosen)?,
         };
         self.has_labels = batch.labels.is_some();
@@ -105,12 +103,11 @@ impl BatchScorer for Ndcg {
     }
 
     fn total(&self) -> Result<f64> {
-        let each: Vec<f64> =
+        let mean: Average =
             self.queries.values().filter_map(|query| self.of_query(query)).collect();
-        if each.is_empty() {
-            return Err(Error::Data("no query has documents that differ in relevance".to_owned()));
-        }
-        Ok(100.0 * each.iter().sum::<f64>() / each.len() as f64)
+        mean.percent().ok_or_else(|| {
+            Error::Data("no query has documents that differ in relevance".to_owned())
+        })
     }
 }
 

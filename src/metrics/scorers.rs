@@ -5,6 +5,7 @@ use super::scores::{Average, are_classes_of, are_probabilities, checked_labels, 
 use super::{ChannelProfile, Noise, Scorer, is_vocabulary};
 use crate::data::IGNORED_LABEL;
 use crate::error::{Error, Result};
+use crate::libtorch::to_f64s;
 use tch::{Device, Kind, Reduction, Tensor};
 
 /// The label of unscored pixels in Pascal VOC and Cityscapes.
@@ -38,7 +39,7 @@ fn misfit(output: &Tensor, labels: &Tensor) -> Error {
 }
 
 fn percent(mean: Average) -> Result<f64> {
-    mean.value().map(|share| 100.0 * share).ok_or_else(|| fault("no sample has a label to score"))
+    mean.percent().ok_or_else(|| fault("no sample has a label to score"))
 }
 
 pub(super) fn has_pixel_labels(output: &Tensor, labels: &Tensor) -> bool {
@@ -180,7 +181,7 @@ impl Scorer for Spearman {
             .filter(|labels| labels.numel() == output.numel())
             .map_or_else(|| require_reference(output, reference), Ok)?;
         for (all, values) in self.0.iter_mut().zip([output, wanted]) {
-            all.extend(Vec::<f64>::try_from(values.f_to_kind(Kind::Double)?.f_flatten(0, -1)?)?);
+            all.extend(to_f64s(values)?);
         }
         Ok(())
     }

@@ -30,6 +30,17 @@ impl Average {
     pub fn value(self) -> Option<f64> {
         (self.count > 0.0).then(|| self.total / self.count)
     }
+
+    pub fn percent(self) -> Option<f64> {
+        self.value().map(|share| 100.0 * share)
+    }
+}
+
+impl FromIterator<f64> for Average {
+    fn from_iter<I: IntoIterator<Item = f64>>(values: I) -> Self {
+        let add = |Self { total, count }, value| Self { total: total + value, count: count + 1.0 };
+        values.into_iter().fold(Self::default(), add)
+    }
 }
 
 /// Whether an output's last axis may be read as classes.

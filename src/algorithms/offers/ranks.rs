@@ -7,6 +7,7 @@ use crate::calibration::Context;
 use crate::calibration::sensitivity::Change;
 use crate::error::Result;
 use crate::graph::{Graph, Layer};
+use crate::libtorch::to_f64s;
 use crate::runtime::InsertionPoint;
 use tch::{Kind, Tensor};
 
@@ -37,8 +38,7 @@ impl Spectrum {
         }
         let [energies, basis] =
             leading_directions(&rows.f_mm(root)?.f_to_kind(Kind::Double)?, tried)?;
-        let energies =
-            Vec::<f64>::try_from(energies.f_clamp_min(1e-30)?.f_to_device(tch::Device::Cpu)?)?;
+        let energies = to_f64s(&energies.f_clamp_min(1e-30)?)?;
         let lost = |rank: i64| energies[rank as usize..].iter().sum::<f64>();
         let mut ranks: Vec<i64> = SHARES.into_iter().map(rank).filter(|rank| *rank > 0).collect();
         ranks.dedup();

@@ -4,8 +4,9 @@ use super::analysis::{Analysis, Cluster};
 use super::options::Importance;
 use crate::error::Result;
 use crate::graph::Graph;
+use crate::libtorch::to_f64s;
 use std::collections::HashMap;
-use tch::{Device, Kind, Tensor};
+use tch::{Kind, Tensor};
 
 /// Empty for a blocked cluster.
 #[derive(Clone, Default)]
@@ -35,10 +36,6 @@ pub(super) fn cheapest(
         .collect()
 }
 
-pub(super) fn values(tensor: &Tensor) -> Result<Vec<f64>> {
-    Ok(Vec::try_from(tensor.f_to_device(Device::Cpu)?.f_to_kind(Kind::Double)?.f_flatten(0, -1)?)?)
-}
-
 /// A channel's score is the sum over its filters. To compare layers, `normalized` first gives
 /// every weight a length of 1.
 pub(super) fn by_filters(
@@ -65,7 +62,7 @@ pub(super) fn by_filters(
         tracked
             .outputs
             .iter()
-            .zip(values(&of_filters)?)
+            .zip(to_f64s(&of_filters)?)
             .for_each(|(channel, score)| *scores.entry(*channel).or_default() += score);
     }
     let rank = |cluster: &Cluster| {

@@ -2,6 +2,7 @@
 //! there were.
 
 use crate::error::Result;
+use crate::libtorch::to_f64s;
 use tch::Tensor;
 
 /// The tail's decay is measured on this many of the largest samples.
@@ -16,8 +17,7 @@ const CLIPPING_WEIGHT: f64 = 100.0;
 pub(super) fn estimate(peaks: &Tensor, span: f64, steps: f64, values: f64) -> Result<f64> {
     let peaks = peaks.f_flatten(0, -1)?;
     let count = peaks.size()[0].min(TAIL_SAMPLES + 1);
-    let top: Vec<f64> =
-        Vec::try_from(peaks.f_topk(count, 0, true, true)?.0.f_to_kind(tch::Kind::Double)?)?;
+    let top = to_f64s(&peaks.f_topk(count, 0, true, true)?.0)?;
     let Some((threshold, tail @ [largest, ..])) = top.split_last() else { return Ok(0.0) };
     let decay = tail.iter().map(|peak| peak - threshold).sum::<f64>() / tail.len() as f64;
     let ratio = 12.0 * CLIPPING_WEIGHT * decay * steps * steps / (values * span);

@@ -2,6 +2,7 @@
 
 use super::objects::{MOST_PER_IMAGE, Object, corners_of, surest, without_duplicates};
 use crate::error::{Error, Result};
+use crate::libtorch::to_f64s;
 use crate::metrics::batch::Outputs;
 use tch::{Device, Kind, Tensor};
 
@@ -33,8 +34,7 @@ impl Layout {
         }
         if let Some([logits, _]) = detr_tensors(outputs) {
             // Most queries find nothing, so "no object" leads. Under sigmoids, every mean is negative.
-            let means = logits.f_mean_dim(&[0, 1][..], false, Kind::Double)?;
-            let means = Vec::<f64>::try_from(means.f_to_device(Device::Cpu)?)?;
+            let means = to_f64s(&logits.f_mean_dim(&[0, 1][..], false, Kind::Double)?)?;
             let has_no_object = means.split_last().is_some_and(|(last, others)| {
                 *last > 0.0 && !others.is_empty() && others.iter().all(|mean| mean < last)
             });
@@ -107,11 +107,8 @@ pub(super) fn objects(
     classes: &Tensor,
     corners: fn([f64; 4]) -> [f64; 4],
 ) -> Result<Vec<Object>> {
-    let values = |tensor: &Tensor| -> Result<Vec<f64>> {
-        Ok(Vec::try_from(floats(tensor)?.f_flatten(0, -1)?)?)
-    };
-    let boxes = values(&boxes.f_narrow(1, 0, 4)?)?;
-    let rows = boxes.as_chunks().0.iter().zip(values(confidences)?).zip(values(classes)?);
+    let boxes = to_f64s(&boxes.f_narrow(1, 0, 4)?)?;
+    let rows = boxes.as_chunks().0.iter().zip(to_f64s(confidences)?).zip(to_f64s(classes)?);
     let rows =
         rows.filter(|((_, confidence), class)| *confidence >= LEAST_CONFIDENCE && *class >= 0.0);
     Ok(rows

@@ -6,6 +6,7 @@ mod objects;
 pub(super) use layouts::lists_objects;
 
 use super::batch::{BatchScorer, ScoredBatch, nothing_to_score};
+use super::scores::Average;
 use crate::error::{Error, Result};
 use layouts::Layout;
 use objects::Object;
@@ -133,13 +134,12 @@ impl BatchScorer for MeanAveragePrecision {
 
     fn total(&self) -> Result<f64> {
         let present = self.classes.values().filter(|class| class.true_objects > 0);
-        let each: Vec<f64> = present.map(Class::average_precision).collect();
-        if each.is_empty() {
-            return Err(Error::Data(format!(
+        let mean: Average = present.map(Class::average_precision).collect();
+        mean.percent().ok_or_else(|| {
+            Error::Data(format!(
                 "no image has a labelled object, or one that the original finds with a confidence of {TRUE_CONFIDENCE}"
-            )));
-        }
-        Ok(100.0 * each.iter().sum::<f64>() / each.len() as f64)
+            ))
+        })
     }
 }
 

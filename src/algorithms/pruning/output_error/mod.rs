@@ -9,11 +9,12 @@ mod effect;
 mod reading;
 
 use super::analysis::{Analysis, Cluster};
-use super::importance::{Ranking, cheapest, values};
+use super::importance::{Ranking, cheapest};
 use crate::calibration::Context;
 use crate::data::Feed;
 use crate::error::Result;
 use crate::graph::Graph;
+use crate::libtorch::to_f64s;
 use tch::{Kind, Tensor};
 
 /// Wide clusters lose several channels between two updates, to stay within this many.
@@ -119,7 +120,7 @@ struct Consumer {
 impl Consumer {
     /// Meaningless for channels that are gone.
     fn costs(&self) -> Result<Vec<f64>> {
-        values(&self.effect.f_diagonal(0, 0, 1)?.f_div(&self.precision.f_diagonal(0, 0, 1)?)?)
+        to_f64s(&self.effect.f_diagonal(0, 0, 1)?.f_div(&self.precision.f_diagonal(0, 0, 1)?)?)
     }
 
     /// Moves the channels' work onto those that predict them, and returns the error that is left.
