@@ -127,8 +127,11 @@ class Validation:
     def top1(self, answers: Tensor) -> float:
         return (answers.argmax(1) == self.labels).float().mean().item()
 
+    def divergences(self, answers: Tensor) -> Tensor:
+        return (self.reference.exp() * (self.reference - answers)).sum(1)
+
     def divergence(self, answers: Tensor) -> float:
-        return (self.reference.exp() * (self.reference - answers)).sum(1).mean().item()
+        return self.divergences(answers).mean().item()
 
 
 def latencies(files: Sequence[Path], inputs: dict[str, Tensor], rounds: int) -> list[float]:
